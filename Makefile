@@ -1,0 +1,51 @@
+PYTHON ?= python3
+CURRENT_TORCH ?= 2.14.1
+CURRENT_TORCHVISION ?= 0.29.1
+CURRENT_TESTS ?= tests/model tests/training tests/checkpoint
+PYTEST_ARGS ?= -n 2
+
+UV := .tools/bin/uv
+BIN := .venv/bin
+
+.PHONY: install demo test lint test-current constraints
+
+install: .venv/.installed
+
+demo: install
+	$(BIN)/dalsegno train tiny
+	$(BIN)/dalsegno generate runs/tiny --prompt "def " --max-new-tokens 120 --temperature 0.7
+
+test: install
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-current: .venv-current/.installed-$(CURRENT_TORCH)
+	DALSEGNO_OTHER_LANE=$(abspath $(BIN)/python) .venv-current/bin/pytest $(PYTEST_ARGS) $(CURRENT_TESTS)
+
+constraints: $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
+		pyproject.toml -o constraints.txt
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv
+
+.venv/.installed: pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
+	$(UV) pip install --quiet --python .venv --constraints constraints.txt --editable ".[dev]"
+	touch $@
+
+# Composer and Streaming cap torch and transformers, so the current lane overrides their requirements.
+.venv-current/.installed-$(CURRENT_TORCH): pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-current
+	printf 'torch==$(CURRENT_TORCH)\ntorchvision==$(CURRENT_TORCHVISION)\ntransformers>=5,<6\n' > .venv-current/overrides.txt
+	grep -Ev '^(torch|torchvision|triton|transformers|tokenizers|huggingface-hub|nvidia-.*)==' constraints.txt \
+		> .venv-current/constraints.txt
+	$(UV) pip install --quiet --python .venv-current --overrides .venv-current/overrides.txt \
+		--constraints .venv-current/constraints.txt --editable ".[dev]"
+	touch $@

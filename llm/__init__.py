@@ -1,0 +1,1 @@
+"""The library: models, objectives, optimizers, data, parallelism and checkpoints."""
