@@ -1,0 +1,75 @@
+"""Grouped-query attention. B rows, L tokens, H heads, D channels a head."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import flex_attention
+
+from llm.model.context import Context, LayerCache
+from llm.model.layers import Linear, Norm, init_std
+from llm.model.masks import Mask, compiled
+from llm.model.positions import rotate
+
+if TYPE_CHECKING:
+    from llm.config.model import ModelConfig
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        width, size, std = config.d_model, config.head_size, init_std(config, config.d_model)
+        inner, shared = config.n_heads * size, config.kv_heads * size
+        bias = config.bias if config.qkv_bias is None else config.qkv_bias
+        self.head_size, self.dropout = size, config.attention_dropout
+        self.interleaved = config.rope_layout == "interleaved"
+        self.q = Linear(width, inner, bias=bias, std=std)
+        self.k = Linear(width, shared, bias=bias, std=std)
+        self.v = Linear(width, shared, bias=bias, std=std)
+        self.out = Linear(inner, width, bias=config.bias, std=init_std(config, inner, residual_of=layer))
+        self.q_norm = Norm(config, size) if config.qk_norm else nn.Identity()
+        self.k_norm = Norm(config, size) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
+        q, k, v = (project(x).unflatten(-1, (-1, self.head_size)) for project in (self.q, self.k, self.v))
+        q, k = self.q_norm(q), self.k_norm(k)
+        if context.rope is not None:
+            q, k = rotate(q, *context.rope, self.interleaved), rotate(k, *context.rope, self.interleaved)
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, H, L, D]
+        if context.mask.blocks is not None:
+            mixed = _flex(q, k, v, context.mask)
+        else:
+            mixed = _fused(q, k, v, context.mask.dense, self.dropout if self.training else 0.0)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+    def mixing_flops(self, length: int) -> int:
+        """Per token, forward and backward, beyond the weights' products. By convention causality saves nothing."""
+        return 12 * self.q.out_features * length
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    group = q.shape[1] // k.shape[1]
+    # Only the 16-bit, unmasked GPU kernels share keys among heads; asking elsewhere selects the unfused kernel.
+    share = group > 1 and q.is_cuda and q.dtype != torch.float32 and mask is None
+    if group > 1 and not share:
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    if mask is not None and mask.is_floating_point():
+        mask = mask.type_as(q)
+    causal = mask is None and q.shape[2] > 1
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=share)
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+    slopes = mask.slopes
+
+    def adjust(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return score if slopes is None else score - slopes[head] * (query - key).abs()
+
+    # Uncompiled, FlexAttention builds the whole matrix of scores.
+    kernel = flex_attention if torch.compiler.is_compiling() else compiled(flex_attention)
+    return kernel(q, k, v, score_mod=adjust, block_mask=mask.blocks, enable_gqa=q.shape[1] != k.shape[1])  # type: ignore[return-value]

@@ -1,0 +1,36 @@
+"""What the one training loop asks of an objective."""
+
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from llm.model.transformer import Transformer
+
+# Tensors have one entry per row and are split into microbatches; other values describe the whole batch.
+#   input_ids, labels [B, L]  aligned, not shifted; a label of -100 is not scored
+#   lengths [B]               real tokens of each row; padding follows them
+#   places [B]                each row's position in the run's stream of rows
+#   documents [B, L]          with document masking
+#   counts                    {name: how many things this rank's batch holds}, as host integers
+#   totals                    the same over the global batch
+Batch = dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    """One microbatch's share of the step: summed over microbatches and ranks, each field is the global value."""
+
+    loss: Tensor  # what is minimised
+    terms: dict[str, Tensor]  # its parts, for the log
+    nll: Tensor  # the plain sum of the main term, not divided by anything
+
+
+class Objective(Protocol):
+    def prepare(self, batch: Batch) -> Batch:
+        """On the host: add `targets` [B, L] and whatever else the loss needs, and count its denominators."""
+
+    def __call__(self, net: Transformer, batch: Batch) -> Outcome: ...
+
+
+def total(batch: Batch, name: str) -> int:
+    """A denominator over the global batch; 1 where nothing is scored, since the sum is then 0 too."""
+    return max(batch["totals"][name], 1)
