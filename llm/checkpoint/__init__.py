@@ -1,0 +1,1 @@
+"""The checkpoint format, and how a run stores and finds its checkpoints."""

@@ -1,0 +1,144 @@
+"""Finding checkpoints and reading them. No byte is used before its checksum has held."""
+
+import contextlib
+import functools
+import json
+import logging
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from llm.checkpoint.manifest import CheckpointId, Manifest, by_checkpoint
+from llm.checkpoint.records import Rollback, read_rollbacks
+from llm.data.tokenizer import Tokenizer
+from llm.errors import Corrupt, UserError
+from llm.stores import Store, cache_root, open_store, patiently
+from llm.stores.base import checksum, file_checksum
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+log = logging.getLogger("dalsegno")
+
+
+class Checkpoint:
+    def __init__(self, store: Store, id: CheckpointId, patience: float = 0.0, folder: str | None = None) -> None:
+        self.store, self.id, self.patience = store, id, patience
+        self.folder = id.folder + "/" if folder is None else folder
+
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        name = self.id.file("manifest.json")
+        return Manifest.from_bytes(self._ask(name, self.store.read), name)
+
+    @functools.cached_property
+    def state(self) -> dict[str, Any]:
+        return json.loads(self.read("state.json"))
+
+    @functools.cached_property
+    def index(self) -> dict[str, Any]:
+        return json.loads(self.read("tensors.json"))
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.restore(self.read("tokenizer.json"), self.state["tokenizer"])
+
+    def read(self, name: str) -> bytes:
+        data = self._ask(self.id.file(name), self.store.read)
+        self._check(self.id.file(name), len(data), lambda: checksum(data))
+        return data
+
+    def read_into(self, tensors: dict[str, "Tensor"]) -> None:
+        from llm.checkpoint.tensors import read_into
+
+        for name, tensor in tensors.items():
+            if self.index.get(name, {}).get("shape") != list(tensor.shape):
+                stored = f"the shape {self.index[name]['shape']}" if name in self.index else "no such tensor"
+                raise UserError(f"{name} has the shape {list(tensor.shape)}, and the checkpoint has {stored}.")
+        read_into(tensors, self.index, self.fetch)
+
+    def verify(self) -> None:
+        for file in self.manifest.files:
+            with self.fetch(file):
+                pass
+
+    @contextlib.contextmanager
+    def fetch(self, file: str) -> Iterator[Path]:
+        """A checked file on this machine, for as long as the context lasts."""
+        with contextlib.ExitStack() as stack:
+            path = self.store.local_path(self.folder + file)
+            if path is None:
+                cache_root().mkdir(parents=True, exist_ok=True)
+                path = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_root())), file)
+                self._ask(file, lambda key: self.store.download(key, path))
+            self._check(file, self._ask(file, lambda _: path.stat().st_size), lambda: file_checksum(path))
+            yield path
+
+    def _ask(self, file: str, request: Callable[[str], T]) -> T:
+        try:
+            return patiently(lambda: request(self.folder + file), self.patience)
+        except FileNotFoundError:
+            raise Corrupt(f"{file} is missing") from None
+
+    def _check(self, file: str, size: int, digest: Callable[[], str]) -> None:
+        record = self.manifest.files.get(file)
+        if record is None:
+            raise Corrupt(f"{file} is not in the manifest")
+        if size != record.bytes:
+            raise Corrupt(f"{file} has {size:,} bytes in place of {record.bytes:,}")
+        if digest() != record.xxh3_128:
+            raise Corrupt(f"{file} does not match its checksum")
+
+
+class Listing(NamedTuple):
+    """What a run folder holds, newest first."""
+
+    usable: list[CheckpointId]
+    rolled_back: list[CheckpointId]
+    unfinished: list[CheckpointId]
+
+
+def list_checkpoints(keys: Iterable[str], rollbacks: list[Rollback]) -> Listing:
+    listing = Listing([], [], [])
+    for id, files in sorted(by_checkpoint(keys).items(), reverse=True):
+        if not any(file.endswith(id.file("manifest.json")) for file in files):
+            listing.unfinished.append(id)
+        else:
+            (listing.rolled_back if any(r.undoes(id) for r in rollbacks) else listing.usable).append(id)
+    return listing
+
+
+def checkpoints_at(location: str, patience: float = 0.0) -> list[Checkpoint]:
+    """The checkpoints of a run folder, of its `checkpoints` folder, or of one step's folder, newest first."""
+    location = location.rstrip("/") if "://" in location else str(Path(location).expanduser().resolve())
+    if re.search(r"/step-\d+$", location):
+        store, step = open_store(location), location.rpartition("/")[2]
+        ids = list_checkpoints([f"{step}/{key}" for key in patiently(store.list, patience)], []).usable
+        found = [Checkpoint(store, id, patience, folder="") for id in ids]
+    else:
+        store = open_store(location)
+        keys = patiently(lambda: store.list("checkpoints"), patience)
+        if not keys and location.endswith("/checkpoints"):
+            return checkpoints_at(location.removesuffix("/checkpoints"), patience)
+        ids = list_checkpoints(keys, patiently(lambda: read_rollbacks(store), patience)).usable
+        found = [Checkpoint(store, id, patience) for id in ids]
+    if not found:
+        raise UserError(f"There is no checkpoint at {location}. Give a run folder, or one of its checkpoints/step-N.")
+    return found
+
+
+def newest_intact(checkpoints: list[Checkpoint], load: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T]:
+    """Load the first that holds, and say why the ones before it did not."""
+    faults = []
+    for checkpoint in checkpoints:
+        try:
+            return checkpoint, load(checkpoint)
+        except Corrupt as error:
+            faults.append(f"{checkpoint.id}: {error}")
+            log.warning(f"Passing over the checkpoint of {faults[-1]}.")
+    raise Corrupt(
+        f"No checkpoint in {checkpoints[0].store.url} is intact ({'; '.join(faults)}). "
+        "Restore one from a copy, or choose another save_folder to start over."
+    )

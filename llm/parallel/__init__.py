@@ -1,0 +1,1 @@
+"""Spreading one model over ranks, from outside it."""

@@ -1,0 +1,34 @@
+"""The part of a tensor that this rank holds."""
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """A view, without gradient: writing to it changes the tensor."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def offsets(tensor: Tensor) -> tuple[int, ...]:
+    """Where the local part starts in the whole."""
+    return tuple(tensor.__create_chunk_list__()[0].offsets) if isinstance(tensor, DTensor) else (0,) * tensor.ndim
+
+
+@torch.no_grad()
+def assign(tensor: Tensor, whole: Tensor) -> None:
+    """Fill the local part from a whole value that every rank has."""
+    part = local(tensor)
+    part.copy_(whole[tuple(slice(at, at + size) for at, size in zip(offsets(tensor), part.shape, strict=True))])
+
+
+def copies(tensor: Tensor, world: int, rank: int) -> tuple[int, int]:
+    """How many ranks hold this rank's part, and which of them this one is."""
+    if not isinstance(tensor, DTensor):
+        return world, rank
+    mesh, count, index = tensor.device_mesh, 1, 0
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_replicate():
+            count, index = count * mesh.size(axis), index * mesh.size(axis) + mesh.get_local_rank(axis)
+    return count, index

@@ -1,0 +1,49 @@
+"""Where each rank stands."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from llm.config.parallel import ParallelConfig
+from llm.parallel.ranks import NO_TIMEOUT, Ranks
+
+
+@dataclass(frozen=True)
+class Layout:
+    config: ParallelConfig
+    device: torch.device
+    ranks: Ranks
+    mesh: DeviceMesh  # (replicate, shard, tensor)
+
+    @property
+    def data_size(self) -> int:
+        """How many ranks see different rows."""
+        return self.ranks.world // self.mesh["tensor"].size()
+
+    @property
+    def data_rank(self) -> int:
+        return self.ranks.rank // self.mesh["tensor"].size()
+
+    @property
+    def sharded(self) -> bool:
+        return self.config.strategy != "ddp"
+
+    def describe(self) -> str:
+        world, (replicas, shards, _) = self.ranks.world, self.mesh.shape
+        hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+        how = {"ddp": "DDP" if world > 1 else "", "fsdp": "FSDP", "hybrid": f"{replicas} replicas of {shards} shards"}
+        return f"{world} x {hardware}, {how[self.config.strategy]}".rstrip(", ")
+
+
+def join(config: ParallelConfig, device: torch.device) -> Layout:
+    """Meet the other ranks, as the launcher's environment describes them."""
+    world = int(os.environ.get("WORLD_SIZE", 1))
+    if not dist.is_initialized():
+        alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if world == 1 else {}
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=NO_TIMEOUT, **alone)  # type: ignore[arg-type]
+    replicas, shards = config.degrees(world, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
+    mesh = init_device_mesh(device.type, (replicas, shards, 1), mesh_dim_names=("replicate", "shard", "tensor"))
+    return Layout(config, device, Ranks(), mesh)

@@ -1,0 +1,64 @@
+"""Small agreements among ranks. They travel over gloo, so they never wait for a GPU."""
+
+import datetime
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from llm.errors import RunError, explain
+
+T = TypeVar("T")
+# The watchdog ends a stuck job, and can say where it is stuck; a collective's own time-out cannot.
+NO_TIMEOUT = datetime.timedelta(days=7)
+
+
+class Ranks:
+    """All ranks of the job, over a group of their own: each thread that talks to other ranks needs one."""
+
+    def __init__(self) -> None:
+        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self._group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if self.world > 1 else None
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.world
+        if self.world > 1:
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list elsewhere."""
+        values: list[Any] = [value] * self.world if self.rank == 0 else []
+        if self.world > 1:
+            dist.gather_object(value, values or None, dst=0, group=self._group)
+        return values
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64)
+        if self.world > 1:
+            dist.all_reduce(tensor, group=self._group)
+        return tensor.tolist()
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Do `work` on every rank and gather the results. If it fails on any, all raise the same error."""
+        result: Any
+        try:
+            result = work()
+        except RunError as error:
+            result = error
+        except OSError as error:
+            result = explain(error)
+        results = self.gather(result)
+        for outcome in results:
+            if isinstance(outcome, RunError):
+                raise outcome
+        return results
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0, and give every rank its result or its error."""
+        results: list[Any] = self.each(work if self.rank == 0 else lambda: None)
+        return results[0]
