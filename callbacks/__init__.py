@@ -1,0 +1,1 @@
+"""Composer callbacks, one per file."""

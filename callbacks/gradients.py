@@ -1,0 +1,47 @@
+"""Measure the step's loss and gradient over all ranks, and clip the gradient."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from composer import Callback, Logger, State
+
+from llm.parallel.gradients import squared_norm_share
+from llm.parallel.local import local
+from llm.step import StepStatus
+
+
+class Gradients(Callback):
+    """One collective and one wait for the device a step, shared by clipping, the loss scaler and the NaN guard."""
+
+    def __init__(self, status: StepStatus, clip_norm: float | None) -> None:
+        self.status, self.clip_norm = status, clip_norm
+        self._sums: list[torch.Tensor] = []
+
+    def after_forward(self, state: State, logger: Logger) -> None:
+        self._sums.append(torch.stack([state.outputs.nll, state.outputs.loss.detach()]))
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        status, world, optimizer = self.status, dist.get_world_size(), state.optimizers[0]
+        grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        sums, self._sums = torch.stack(self._sums).sum(dim=0), []
+        count = sums.new_full((1,), state.batch["counts"]["targets"])
+        own = torch.cat([sums, count, squared_norm_share(grads, world, dist.get_rank()).to(sums.device)[None]])
+        every = own.new_empty(world * len(own))
+        dist.all_gather_into_tensor(every, own)
+        nll, loss, counts, squares = every.view(world, -1).T.tolist()
+
+        status.loss = sum(nll) / sum(counts) if any(counts) else None
+        status.grad_norm = math.sqrt(sum(squares)) / status.loss_scale
+        status.bad_ranks = [rank for rank in range(world) if not math.isfinite(nll[rank] + loss[rank])]
+        status.overflow = status.skipped = False
+        factor = 1 / status.loss_scale
+        if self.clip_norm is not None and self.clip_norm < status.grad_norm < math.inf:
+            factor *= self.clip_norm / status.grad_norm
+        if factor != 1:
+            torch._foreach_mul_([local(grad) for grad in grads], factor)
+
+        means = [total / count for total, count in zip(nll, counts, strict=True) if count]
+        worst = math.nan if status.bad_ranks else max(means, default=0.0)
+        rate = optimizer.param_groups[0]["lr"]
+        logger.log_metrics({"lr": rate, "grad_norm": status.grad_norm, "loss/train/worst_rank": worst})

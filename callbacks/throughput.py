@@ -1,0 +1,57 @@
+"""Speed, memory and tokens seen. Only training is timed: validation and saving happen outside the clock."""
+
+import resource
+import sys
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+from composer import Callback, Logger, State
+
+
+class Throughput(Callback):
+    def __init__(self, flops_per_token: int, peak_flops: float | None, epoch_rows: int, device: torch.device) -> None:
+        """`peak_flops` is that of all ranks together, if known."""
+        self.flops_per_token, self.peak_flops, self.epoch_rows, self.device = (
+            flops_per_token,
+            peak_flops,
+            epoch_rows,
+            device,
+        )
+        self.seen: Counter[str] = Counter()
+        self._started = self._waited = 0.0
+
+    def before_dataloader(self, state: State, logger: Logger) -> None:
+        self._started = time.perf_counter()
+
+    def after_dataloader(self, state: State, logger: Logger) -> None:
+        self._waited = time.perf_counter() - self._started  # the ranks meet in between, so this is the slowest's
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        # Composer has just read the loss, so the device has finished the step.
+        elapsed, totals = time.perf_counter() - self._started, state.batch["totals"]
+        self.seen.update({name: count for name, count in totals.items() if name.startswith("tokens")})
+        rate = totals["tokens"] / elapsed
+        metrics = {"throughput/tokens_per_sec": rate, "time/step": elapsed, "time/data_wait": self._waited}
+        if self.peak_flops:
+            metrics["throughput/mfu"] = rate * self.flops_per_token / self.peak_flops
+        epoch = {"epoch": state.batch["span"][1] / self.epoch_rows}
+        logger.log_metrics(metrics | self._memory() | epoch | dict(self.seen))
+
+    def _memory(self) -> dict[str, float]:
+        if self.device.type == "cuda":
+            stats = torch.cuda.memory_stats_as_nested_dict(self.device)
+            peak, retries = stats["allocated_bytes"]["all"]["peak"], stats["num_alloc_retries"]
+        else:
+            peak, retries = (
+                resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+                0,
+            )
+        return {"memory/peak_gb": peak / 1e9, "memory/alloc_retries": retries}
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.seen)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seen = Counter(state)

@@ -1,0 +1,118 @@
+"""The settings of one run."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from llm.config.base import Duration, Interval, Name, SaveInterval, Section, WallTime, parse_time, require
+from llm.config.callbacks import CallbacksConfig
+from llm.config.data import DataConfig
+from llm.config.model import ModelConfig
+from llm.config.objective import NextTokenConfig, ObjectiveConfig
+from llm.config.optim import AdamWConfig, DecayConfig, OptimizerConfig, SchedulerConfig
+from llm.config.parallel import ParallelConfig
+
+
+class RunConfig(Section):
+    run_name: Name
+    seed: NonNegativeInt = 17
+    max_seq_len: Annotated[int, Field(ge=2)]
+    max_duration: Duration
+    global_train_batch_size: PositiveInt
+    device_train_microbatch_size: PositiveInt | None = None
+
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
+    compile: bool | Literal["auto"] = "auto"
+    deterministic: bool = False
+
+    eval_interval: Interval | None = "1000ba"
+    eval_first: bool = False
+    eval_subset_num_batches: int = -1
+    console_log_interval: Interval = "10ba"
+
+    save_folder: str | None
+    save_interval: SaveInterval | None = "1000ba"
+    save_num_checkpoints_to_keep: int = 3
+    save_keep_every: PositiveInt | None = None
+    save_keep_best: bool = False
+    autoresume: bool = True
+    load_path: str | None = None
+    load_weights_only: bool = False
+
+    time_limit: WallTime | None = None
+    store_timeout: WallTime = "10m"
+    step_timeout: WallTime = "15m"
+    startup_timeout: WallTime = "1h"
+
+    model: ModelConfig
+    objective: ObjectiveConfig = NextTokenConfig()
+    data: DataConfig
+    optimizer: OptimizerConfig = AdamWConfig()
+    scheduler: SchedulerConfig = DecayConfig()
+    parallelism: ParallelConfig = ParallelConfig()
+    callbacks: CallbacksConfig = CallbacksConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        values = {"save_folder": f"runs/{values.get('run_name')}", **values}
+        for key in ("objective", "optimizer", "scheduler"):
+            if isinstance(values.get(key), dict):
+                values[key] = {"name": cls.model_fields[key].default.name, **values[key]}
+        return values
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        keep, subset = self.save_num_checkpoints_to_keep, self.eval_subset_num_batches
+        require(
+            (keep == -1 or keep > 0, "save_num_checkpoints_to_keep", "must be 1 or more, or -1 for all"),
+            (subset == -1 or subset > 0, "eval_subset_num_batches", "must be 1 or more, or -1 for all"),
+            (self.load_path or not self.load_weights_only, "load_weights_only", "needs load_path"),
+            (self.save_folder != "", "save_folder", "is empty; give a folder, or null to store nothing"),
+        )
+        # Counts in tokens and epochs wait for the data; those in batches can be checked now.
+        spans = [self.scheduler.t_warmup, getattr(self.scheduler, "t_decay", "0ba")]
+        if self.max_duration.endswith("ba") and all(span.endswith(("ba", "dur")) for span in spans):
+            self.phases(Clock(self, tokens_per_step=1, steps_per_epoch=1))
+        return self
+
+    def phases(self, clock: "Clock") -> tuple[int, int]:
+        """The steps of warm-up, and those of a final decay where the schedule has one."""
+        warmup, decay = clock.steps(self.scheduler.t_warmup), clock.steps(getattr(self.scheduler, "t_decay", "0ba"))
+        total = f"the run has {clock.total} steps"
+        require(
+            (warmup < clock.total or warmup == 1, "scheduler.t_warmup", f"takes {warmup} steps, and {total}"),
+            (not decay or warmup + decay <= clock.total + 1, "scheduler.t_decay", f"overlaps the warm-up: {total}"),
+        )
+        return warmup, decay
+
+    def check_ranks(self, world: int, ranks_per_node: int) -> None:
+        """Raise `Conflicts` if the run cannot be laid out on this many ranks."""
+        ranks = math.prod(self.parallelism.degrees(world, ranks_per_node))
+        batch = self.global_train_batch_size
+        require((batch % ranks == 0, "global_train_batch_size", f"{batch} rows do not divide among {ranks} ranks"))
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Turns tokens, epochs and shares of the run into steps, so that all ranks and resumes agree on them."""
+
+    config: RunConfig
+    tokens_per_step: float
+    steps_per_epoch: float
+
+    @property
+    def total(self) -> int:
+        return self.steps(self.config.max_duration)
+
+    def steps(self, time: str) -> int:
+        amount, unit = parse_time(time)
+        if unit == "dur":
+            return math.ceil(amount * self.total)
+        per_unit = {"ba": 1, "tok": 1 / self.tokens_per_step, "ep": self.steps_per_epoch}[unit]
+        return math.ceil(float(amount) * per_unit * (1 - 1e-12))

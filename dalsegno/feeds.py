@@ -1,0 +1,65 @@
+"""The run's loaders."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dalsegno.config import RunConfig
+from llm.config.base import seconds
+from llm.data.loader import Feed, TrainLoader, ValidationLoader
+from llm.data.rows import Collator, Rows
+from llm.data.shards import ShardReader
+from llm.data.sources import Sources, find_sources
+from llm.data.tokenizer import Tokenizer
+from llm.errors import UserError
+from llm.objectives.base import Objective
+from llm.parallel.mesh import Layout
+from llm.parallel.ranks import Ranks
+from llm.stores import patiently
+
+
+@dataclass(frozen=True)
+class Data:
+    tokenizer: Tokenizer
+    train: TrainLoader
+    validation: dict[str, ValidationLoader]
+
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must share with its checkpoint for the stream of rows to go on unchanged."""
+        settings = self.train.feed.config.named_sources
+        return {name: [rows.split.fingerprint, settings[name].weight] for name, rows in self.train.sources.items()}
+
+
+def open_sources(config: RunConfig, ranks: Ranks) -> tuple[RunConfig, Sources]:
+    """The sources, and the config with the vocabulary size that they imply."""
+    found: list[Sources] = []
+
+    def find() -> list[str]:
+        found.append(patiently(lambda: find_sources(config.data, config.max_seq_len), seconds(config.store_timeout)))
+        return [split.fingerprint for split in (*found[0].train.values(), *found[0].validation.values())]
+
+    fingerprints = ranks.each(find)
+    if odd := [rank for rank, own in enumerate(fingerprints) if own != fingerprints[0]]:
+        raise UserError(f"Ranks 0 and {odd[0]} find different data at the same paths. Give every node the same copy.")
+    tokenizer = found[0].tokenizer
+    size = config.model.vocab_size or tokenizer.vocab_size
+    if size < tokenizer.vocab_size:
+        cure = "Raise it, or set it to null to follow the data."
+        raise UserError(f"model.vocab_size is {size:,}, too small for the data's tokenizer, {tokenizer}. {cure}")
+    return config.model_copy(update={"model": config.model.model_copy(update={"vocab_size": size})}), found[0]
+
+
+def build_data(config: RunConfig, sources: Sources, objective: Objective, layout: Layout) -> Data:
+    data, length, tokenizer = config.data, config.max_seq_len, sources.tokenizer
+    splits = [*sources.train.values(), *sources.validation.values()]
+    reader = ShardReader(splits, data.cache_limit, seconds(config.store_timeout), layout.ranks)
+    marks = {kind: all((s.description or {"eos": True}).get(kind) for s in splits) for kind in ("eos", "bos")}
+    eos, bos = tokenizer.eos_id if marks["eos"] else None, tokenizer.bos_id if marks["bos"] else None
+    collate = Collator(data, length, config.model.vocab_size or 0, eos, bos)
+    rows = config.global_train_batch_size
+    feed = Feed(data, collate, objective.prepare, rows, layout.data_rank, layout.data_size, layout.device)
+    train = {name: Rows(split, reader, length, data.random_window) for name, split in sources.train.items()}
+    validation = {
+        name: ValidationLoader(Rows(split, reader, length, data.random_window), feed, config.eval_subset_num_batches)
+        for name, split in sources.validation.items()
+    }
+    return Data(tokenizer, TrainLoader(train, feed, config.seed), validation)

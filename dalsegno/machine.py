@@ -1,0 +1,62 @@
+"""Settle the device, the precision and compilation, and set the process up for them."""
+
+import importlib.util
+import os
+import shutil
+from dataclasses import dataclass
+
+import torch
+
+from dalsegno.config import RunConfig
+from llm.data.prepare import usable_cores
+from llm.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    precision: str
+    compile: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+
+def pick_device(wanted: str = "auto") -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= count:
+        raise UserError(f"This rank needs GPU {index}, and torch sees {count}. Start fewer ranks, or set device=cpu.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def set_up(config: RunConfig) -> Machine:
+    # Both are read when CUDA starts.
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    device = pick_device(config.device)
+    gpu = device.type == "cuda"
+    if gpu:
+        torch.set_float32_matmul_precision("high")  # TF32
+    elif "OMP_NUM_THREADS" not in os.environ and (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1:
+        torch.set_num_threads(max(usable_cores() // ranks, 1))
+
+    has_bf16 = not gpu or torch.cuda.is_bf16_supported(including_emulation=False)
+    if config.precision == "amp_bf16" and not has_bf16:
+        raise UserError(f"{torch.cuda.get_device_name(device)} has no bfloat16. Set precision=amp_fp16.")
+    automatic = "fp32" if not gpu else "amp_bf16" if has_bf16 else "amp_fp16"
+
+    compiler = os.environ.get("CC", "gcc") if gpu else os.environ.get("CXX", "g++")
+    can_compile = shutil.which(compiler) is not None and (not gpu or importlib.util.find_spec("triton") is not None)
+    if config.compile is True and not can_compile:
+        raise UserError(f"compile needs {compiler}{' and triton' * gpu}. Install it, or set compile=false.")
+    # Compilation tunes kernels by timing them, so two launches may round differently.
+    compile = gpu and can_compile and not config.deterministic if config.compile == "auto" else config.compile
+    return Machine(device, automatic if config.precision == "auto" else config.precision, compile)

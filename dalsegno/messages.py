@@ -1,0 +1,48 @@
+"""What a person is told, and what libraries are kept from telling."""
+
+import logging
+import os
+import sys
+import warnings
+
+from llm.errors import RunError, explain
+
+log = logging.getLogger("dalsegno")
+
+
+class _Printer(logging.Handler):
+    def __init__(self, stream: str) -> None:
+        super().__init__()
+        self.stream = stream
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        try:
+            # Looked up each time, because a progress bar swaps the stream to print above itself.
+            print(prefix + record.getMessage(), file=getattr(sys, self.stream), flush=True)
+        except OSError:
+            self.handleError(record)  # a closed terminal must not end a run
+
+
+def start(stream: str = "stderr", quiet: bool = False) -> None:
+    log.handlers, log.propagate = [_Printer(stream)], False
+    log.setLevel(logging.ERROR if quiet else logging.INFO)
+    for name, value in (
+        ("TORCH_CPP_LOG_LEVEL", "ERROR"),
+        ("TRANSFORMERS_VERBOSITY", "error"),
+        ("HF_HUB_VERBOSITY", "error"),
+    ):
+        os.environ.setdefault(name, value)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if not sys.warnoptions:
+        warnings.filterwarnings(
+            "ignore", module=r"(composer|streaming|torch\w*|transformers|mcli|google|paramiko)(\.|$)"
+        )
+        warnings.filterwarnings("ignore", category=FutureWarning)
+
+
+def report(error: RunError | OSError) -> int:
+    """Print a failure without a traceback, and return its exit code."""
+    failure = explain(error) if isinstance(error, OSError) else error
+    print(f"Error: {failure}", file=sys.stderr, flush=True)
+    return failure.exit_code

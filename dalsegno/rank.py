@@ -1,0 +1,61 @@
+"""The process of one rank, whichever launcher started it."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from dalsegno import messages
+from dalsegno.signals import StopRequest
+from llm.errors import EXIT_FAILED, EXIT_REFUSED, RunError
+
+USAGE = """usage: composer [-n N] train.py CONFIG [key=value ...]
+
+Train the model that CONFIG describes, or go on from its newest checkpoint.
+CONFIG is a YAML file or the name of a shipped recipe; key=value overrides one setting, as in optimizer.lr=1e-3."""
+
+
+def main(arguments: Sequence[str] | None = None, callbacks: Callable[[], Sequence[Any]] = tuple) -> NoReturn:
+    """`callbacks` makes further Composer callbacks, anew for each attempt."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments or {"-h", "--help"} & set(arguments):
+        print(USAGE)
+        sys.exit(0 if arguments else EXIT_REFUSED)
+    stop = StopRequest()
+    stop.listen()
+    rank = int(os.environ.get("RANK", 0))
+    messages.start("stdout", quiet=rank > 0)
+    try:
+        code = _train(arguments, stop, callbacks)
+    except (RunError, OSError) as error:
+        code = messages.report(error)
+    except Exception:
+        if stop.starting and stop.since is not None:
+            time.sleep(10)  # another rank left on the same request, which is about to end this one too
+        traceback.print_exc()
+        code = EXIT_FAILED
+    stop.starting = False
+    sys.stdout.flush()
+    if code == EXIT_REFUSED and rank:
+        time.sleep(1)  # so that rank 0, whose output is shown, can say it first
+    # After a failure, background threads may be waiting for ranks that are gone.
+    os._exit(code)
+
+
+def _train(arguments: Sequence[str], stop: StopRequest, callbacks: Callable[[], Sequence[Any]]) -> int:
+    from dalsegno.config_file import load_config, refusing_conflicts
+
+    config = load_config(arguments[0], arguments[1:])
+    world = int(os.environ.get("WORLD_SIZE", 1))
+    with refusing_conflicts():
+        config.check_ranks(world, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
+
+    from dalsegno.run import train
+
+    return train(config, stop, callbacks)
+
+
+if __name__ == "__main__":
+    main()

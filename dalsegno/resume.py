@@ -1,0 +1,93 @@
+"""Give the model its starting values: from the run's own checkpoint, from `load_path`, or from the seed."""
+
+import contextlib
+import gzip
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from dalsegno.continuity import check_continuity
+from dalsegno.setup import Setup
+from llm.checkpoint.folder import RunFolder
+from llm.checkpoint.manifest import Manifest
+from llm.checkpoint.reader import Checkpoint, checkpoints_at, newest_intact
+from llm.checkpoint.state import load_optimizer, model_tensors
+from llm.errors import Corrupt, UserError
+from llm.model.transformer import Transformer
+from llm.parallel.plan import initialize
+
+log = logging.getLogger("dalsegno")
+
+
+@dataclass(frozen=True)
+class Start:
+    state: dict[str, Any] | None = None  # the checkpoint's state.json, unless the run starts at step 0
+    metrics: bytes = b""  # on rank 0
+    history: list[Manifest] = field(default_factory=list)  # the run's own checkpoints up to here, on rank 0
+    saved: bool = False  # whether the run's own folder already holds this state
+
+    @property
+    def step(self) -> int:
+        return self.state["step"] if self.state else 0
+
+
+def check_launch(setup: Setup, folder: RunFolder) -> None:
+    """Refuse a mistaken launch before it takes the run from a job that may be alive."""
+    if not (ids := folder.listing().usable):
+        return
+    if not setup.config.autoresume:
+        raise UserError(f"{folder.store.url} has checkpoints, and autoresume is off. Choose another save_folder.")
+    with contextlib.suppress(Corrupt):  # reported when its turn comes to be loaded
+        folder.ranks.first(lambda: check_continuity(setup, Checkpoint(folder.store, ids[0], folder.patience)))
+
+
+def restore(setup: Setup, folder: RunFolder, net: Transformer, optimizer: torch.optim.Optimizer) -> Start:
+    config, ranks, listing = setup.config, folder.ranks, folder.listing()
+    for id in listing.unfinished:
+        if not listing.usable or id > listing.usable[0]:
+            log.info(f"Passing over the checkpoint of {id}: its save did not finish.")
+    own = [Checkpoint(folder.store, id, folder.patience) for id in listing.usable]
+    weights_only = config.load_weights_only and not own
+
+    def load(checkpoint: Checkpoint) -> bytes:
+        metrics = [b""]
+
+        def read() -> list[str]:
+            changes = check_continuity(setup, checkpoint, weights_only)
+            checkpoint.read_into(model_tensors(net))
+            if not weights_only:
+                load_optimizer(net, optimizer, checkpoint)
+            if ranks.rank == 0 and not weights_only:
+                checkpoint.tokenizer()
+                metrics[0] = gzip.decompress(checkpoint.read("metrics.jsonl.gz"))
+            return changes
+
+        for change in ranks.each(read)[0]:
+            log.info(f"Changed since the checkpoint, and applied: {change}")
+        return metrics[0]
+
+    if own:
+        checkpoint, metrics = newest_intact(own, load)
+        log.info(f"Resuming from the checkpoint of {checkpoint.id}.")
+        history = ranks.first(lambda: _history(own[own.index(checkpoint) :]))
+        return Start(checkpoint.state, metrics, history, saved=True)
+    if config.load_path:
+        checkpoint, metrics = newest_intact(checkpoints_at(config.load_path, folder.patience), load)
+        log.info(f"Starting from {'the weights of ' * weights_only}step {checkpoint.id.step} of {config.load_path}.")
+        return Start() if weights_only else Start(checkpoint.state, metrics)
+    initialize(net, config.seed)
+    return Start()
+
+
+def _history(checkpoints: list[Checkpoint]) -> list[Manifest]:
+    """The first checkpoint and its forebears, from old to new. Steps that a later attempt took again are left out."""
+    history: list[Manifest] = []
+    for checkpoint in checkpoints:
+        if not history or checkpoint.id.step < history[0].step:
+            try:
+                history.insert(0, checkpoint.manifest)
+            except Corrupt as error:
+                log.warning(f"The checkpoint of {checkpoint.id} is of no more use: {error}.")
+    return history

@@ -1,0 +1,112 @@
+"""A run from launch to exit: train, stop when asked, and roll back when the loss goes wrong."""
+
+import contextlib
+import gc
+import logging
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+
+import psutil
+from composer import Callback
+
+from callbacks.nan_guard import Diverged
+from callbacks.preemption import Preemption, Stopped
+from callbacks.watchdog import Watchdog
+from dalsegno.attempt import Attempt
+from dalsegno.config import RunConfig
+from dalsegno.setup import Setup, build_setup, summarize
+from dalsegno.signals import StopRequest
+from llm.checkpoint.records import Rollback
+from llm.config.base import seconds
+from llm.errors import EXIT_STOPPED, RunError, Unavailable
+
+log = logging.getLogger("dalsegno")
+SIGNAL, TIME_LIMIT, SAVE_FAILED = "a signal", "time_limit", "a failed save"
+
+
+def train(config: RunConfig, stop: StopRequest, callbacks: Callable[[], Sequence[Callback]] = tuple) -> int:
+    """Train on this rank, and return the exit code. `callbacks` makes further ones, anew for each attempt."""
+    watchdog = Watchdog(seconds(config.step_timeout), seconds(config.startup_timeout))
+    with contextlib.ExitStack() as stack:
+        stack.callback(watchdog.stop)
+        setup = build_setup(config)
+        ranks = setup.layout.ranks
+        location = config.save_folder or ranks.first(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
+        code, first = None, True
+        while code is None:
+            code = _run_attempt(setup, location, stop, watchdog, callbacks(), first)
+            first = False
+            if code is None:
+                gc.collect()  # the next attempt needs the memory of the last
+        ranks.gather(None)  # the first exit starts the launcher's countdown, so all leave together
+        return code
+
+
+def _run_attempt(
+    setup: Setup, location: str, stop: StopRequest, watchdog: Watchdog, callbacks: Sequence[Callback], first: bool
+) -> int | None:
+    """The exit code, or None after a roll-back."""
+    config, patience = setup.config, seconds(setup.config.store_timeout)
+    deadline = psutil.Process().create_time() + (seconds(config.time_limit) if config.time_limit else float("inf"))
+    reasons = {
+        SAVE_FAILED: lambda: attempt.saver.error is not None,
+        SIGNAL: lambda: stop.since is not None,
+        TIME_LIMIT: lambda: time.time() >= deadline,
+    }
+    preemption = Preemption(setup.layout.ranks, reasons, on_step=lambda: setattr(stop, "starting", False))
+    attempt = Attempt(setup, location, [*callbacks, watchdog, preemption])
+    with contextlib.closing(attempt):
+        if attempt.step >= setup.clock.total and not attempt.validation_is_owed and attempt.start.saved:
+            attempt.saver.finish(patience)
+            log.info(
+                f"The run in {location} has already finished, at step {attempt.step}. Raise max_duration to go on."
+            )
+            return 0
+        if first:
+            summarize(setup, attempt.model.net, config.save_folder or "nowhere")
+        reason = None
+        try:
+            attempt.fit()
+        except Diverged as error:
+            watchdog.relax()
+            _roll_back(attempt, error)
+            return None
+        except Stopped as stopped:
+            reason = stopped.reason
+        stop.starting = False
+        watchdog.relax()
+        if reason != SAVE_FAILED:
+            attempt.save_last()
+        outage = attempt.saver.finish(min(patience, stop.time_left()) if reason == SIGNAL else patience)
+        return _conclude(attempt, reason, outage)
+
+
+def _conclude(attempt: Attempt, reason: str | None, outage: RunError | None) -> int:
+    folder, step = attempt.setup.config.save_folder, attempt.step
+    if outage is not None:
+        waiting = f"Step {step} is saved in {attempt.folder.disk.url}, but not in the store: {outage}"
+        if reason is None:
+            raise Unavailable(f"{waiting} Run the same command on the same machines to upload it.")
+        log.warning(waiting)
+    if reason is None:
+        log.info(f"Finished at step {step}." + (f" The run is in {folder}." if folder else ""))
+        return 0
+    log.info(
+        f"Stopped by {reason} after step {step}"
+        + (", which is saved. Run the same command to go on." if folder else ".")
+    )
+    return EXIT_STOPPED
+
+
+def _roll_back(attempt: Attempt, error: Diverged) -> None:
+    guard, folder = attempt.setup.config.callbacks.nan_guard, attempt.folder
+    attempt.saver.finish(0)  # what the store has not taken stays on disk, where the next attempt finds it
+    if guard is None or len(folder.rollbacks) >= guard.max_rollbacks:
+        raise RunError(
+            f"Giving up at step {error.noticed}, after {len(folder.rollbacks)} roll-backs: {error.reason}. Lower "
+            "optimizer.lr, check the data, or raise callbacks.nan_guard.max_rollbacks or extra_batches, and run again."
+        )
+    folder.note_rollback(Rollback(folder.attempt, error.onset, error.noticed, error.skip, error.reason))
+    batches = (error.skip[1] - error.skip[0]) // attempt.setup.config.global_train_batch_size
+    log.warning(f"Rolling back to before step {error.onset}, and leaving out {batches} batches: {error.reason}.")

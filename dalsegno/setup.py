@@ -1,0 +1,92 @@
+"""What a run builds once, however often it rolls back."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from dalsegno.config import Clock, RunConfig
+from dalsegno.config_file import refusing_conflicts
+from dalsegno.feeds import Data, build_data, open_sources
+from dalsegno.machine import Machine, set_up
+from llm.composer_model import LanguageModel
+from llm.hardware import peak_flops
+from llm.model.transformer import Transformer
+from llm.objectives.base import Objective
+from llm.objectives.next_token import NextToken
+from llm.parallel.mesh import Layout, join
+from llm.parallel.plan import parallelize
+
+log = logging.getLogger("dalsegno")
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: RunConfig
+    machine: Machine
+    layout: Layout
+    objective: Objective
+    data: Data
+    clock: Clock
+    peak_flops: float  # of all ranks together
+    peak_origin: str
+
+    @property
+    def microbatch(self) -> int:
+        rows = self.config.global_train_batch_size // self.layout.data_size
+        return min(self.config.device_train_microbatch_size or rows, rows)
+
+    def build_model(self) -> LanguageModel:
+        """This rank's share of the model, with its values not yet set."""
+        with torch.device("meta"):
+            net = Transformer(self.config.model, self.config.max_seq_len)
+        parallelize(net, self.layout, self.machine.dtype, self.machine.compile)
+        return LanguageModel(net, self.objective, self.machine.dtype, self.config.global_train_batch_size)
+
+
+def build_setup(config: RunConfig) -> Setup:
+    machine = set_up(config)
+    layout = join(config.parallelism, machine.device)
+    config, sources = open_sources(config, layout.ranks)
+    objective = NextToken(config.objective, machine.compile)
+    data = build_data(config, sources, objective, layout)
+    rows = config.global_train_batch_size
+    clock = Clock(config, rows * data.train.tokens_per_row, data.train.epoch_rows / rows)
+    with refusing_conflicts():
+        config.phases(clock)
+    rate, origin = peak_flops(machine.device, machine.dtype)
+    return Setup(config, machine, layout, objective, data, clock, layout.ranks.sum([rate])[0], origin)
+
+
+def summarize(setup: Setup, net: Transformer, folder: str) -> None:
+    config, clock, loader, machine = setup.config, setup.clock, setup.data.train, setup.machine
+    rows, tokens, count = config.global_train_batch_size, clock.total * clock.tokens_per_step, net.parameter_count()
+    lines = [
+        ("model", f"{count:,} parameters; {config.model.n_layers} layers of width {config.model.d_model}"),
+        (
+            "layout",
+            f"{setup.layout.describe()}, {machine.precision}, {'compiled' if machine.compile else 'not compiled'}",
+        ),
+        ("batch", f"{rows} rows of {config.max_seq_len} tokens, {setup.microbatch} at a time on each rank"),
+        ("duration", f"{clock.total:,} steps, {tokens:,.0f} tokens ({tokens / count:.1f} a parameter)"),
+        ("tokenizer", str(setup.data.tokenizer)),
+    ]
+    repeated = []
+    for (name, source), share in zip(loader.sources.items(), loader.shares, strict=True):
+        passes, part = (
+            clock.total * rows * share / source.count,
+            share * source.tokens / source.count / loader.tokens_per_row,
+        )
+        mixed = f"{name} ({part:.0%} of tokens): " if len(loader.sources) > 1 else ""
+        lines.append(("data", f"{mixed}{source.tokens:,} tokens, {passes:.2f} passes"))
+        if passes > 1.01:
+            repeated.append(f"{name} is seen {passes:.2f} times")
+    sets = [f"{name}, {len(own)} batches" for name, own in setup.data.validation.items()]
+    lines += [
+        ("validation", "; ".join(sets) or "none"),
+        ("MFU against", f"{setup.peak_flops / 1e12:,.3g} TFLOP/s ({setup.peak_origin})"),
+        ("saving to", folder),
+    ]
+    log.info("\n".join([f"Run {config.run_name}", *(f"  {label:<12}{text}" for label, text in lines)]))
+    if repeated:
+        log.warning(f"The run is longer than its data: {'; '.join(repeated)}.")
