@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from typing import Any
 
 import torch.distributed as dist
 from composer import Callback, Event, Logger, State
@@ -67,7 +68,7 @@ def _roll_call(report: list[str]) -> None:
     }
     if dist.is_initialized():
         with contextlib.suppress(RuntimeError):  # rank 0 has already gone
-            store = dist.distributed_c10d._get_default_store()
+            store: Any = dist.distributed_c10d._get_default_store()
             store.set(f"roll-call/{dist.get_rank()}", places[dist.get_rank()])
             time.sleep(_ROLL_CALL)
             for rank in range(dist.get_world_size()):

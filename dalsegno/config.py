@@ -87,7 +87,7 @@ class RunConfig(Section):
         total = f"the run has {clock.total} steps"
         require(
             (warmup < clock.total or warmup == 1, "scheduler.t_warmup", f"takes {warmup} steps, and {total}"),
-            (not decay or warmup + decay <= clock.total + 1, "scheduler.t_decay", f"overlaps the warm-up: {total}"),
+            (not decay or warmup >= clock.total or warmup + decay <= clock.total + 1, "scheduler.t_decay", f"overlaps the warm-up: {total}"),
         )
         return warmup, decay
 

@@ -23,7 +23,7 @@ def inspect(location: str, rows: int = 2) -> Report:
         return _run(store)
     if found := open_dataset(location):
         splits = {name: _split(split, rows) for name, split in zip(("train", "val"), found, strict=True) if split}
-        totals = {key: [split.get(key) for split in splits.values()] for key in ("documents", "tokens", "rows")}
+        totals: Report = {key: [split.get(key) for split in splits.values()] for key in ("documents", "tokens", "rows")}
         sums = {key: sum(values) for key, values in totals.items() if None not in values}
         ok = not any(split["faults"] for split in splits.values())
         return {"type": "data set", "path": store.url, "ok": ok, **sums, "splits": splits}
@@ -81,7 +81,8 @@ def _latest_metrics(store: Store) -> Report:
 
 
 def _split(split: Split, rows: int) -> Report:
-    about, faults, shown, tokenizer = split.description or {}, [], [], None
+    about, faults, tokenizer = split.description or {}, [], None
+    shown: list[str] = []
     try:
         tokenizer = split.tokenizer()
     except Corrupt as error:

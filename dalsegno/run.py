@@ -49,6 +49,7 @@ def _run_attempt(
     """The exit code, or None after a roll-back."""
     config, patience = setup.config, seconds(setup.config.store_timeout)
     deadline = psutil.Process().create_time() + (seconds(config.time_limit) if config.time_limit else float("inf"))
+    attempt: Attempt
     reasons = {
         SAVE_FAILED: lambda: attempt.saver.error is not None,
         SIGNAL: lambda: stop.since is not None,

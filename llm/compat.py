@@ -30,7 +30,7 @@ def fix_cpu_sharding() -> None:
             return 1.0, float(shards.size() * (replicas.size() if replicas else 1))
 
         collectives._get_gradient_divide_factors = sum_then_divide  # type: ignore[assignment]
-        torch.cpu.Stream.record_event = lambda self: torch.cpu.Event()  # type: ignore[attr-defined]
+        torch.cpu.Stream.record_event = lambda self: torch.cpu.Event()  # type: ignore[method-assign, assignment]
 
 
 def skip_cpu_survey() -> None:

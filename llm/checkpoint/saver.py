@@ -111,7 +111,7 @@ class Saver:
         if uploader is None:
             ranks.first(lambda: self.ledger.commit(manifest))
         else:
-            ranks.each(lambda: ranks.local_rank or disk.write(manifest.key, manifest.to_bytes()))
+            ranks.each(lambda: None if ranks.local_rank else disk.write(manifest.key, manifest.to_bytes()))
             ranks.first(lambda: uploader.add(manifest))
 
 

@@ -185,7 +185,9 @@ def _on_hub(url: str) -> tuple[list[InputFile], bool]:
 
     hub, path = HfFileSystem(), url.removeprefix("hf://").rstrip("/")
     try:
-        found: Any = hub.glob(path, detail=True) if glob.has_magic(path) else hub.find(path, detail=True)
+        found: Any = hub.glob(path, detail=True) if glob.has_magic(path) else {path: hub.info(path)}
+        if in_folder := found.get(path, {}).get("type") == "directory":
+            found = hub.find(path, detail=True)
     except Exception as error:  # The hub's client raises unrelated types for names, rights and networks.
         raise UserError(f"{url} cannot be listed ({type(error).__name__}). Check the name, and HF_TOKEN.") from None
     files = [
@@ -193,4 +195,4 @@ def _on_hub(url: str) -> tuple[list[InputFile], bool]:
         for name, info in found.items()
         if info["type"] == "file"
     ]
-    return files, not glob.has_magic(path) and path not in found
+    return files, in_folder

@@ -27,7 +27,7 @@ def merge(location: str) -> dict[str, Any]:
         raise UserError(f"Parts 1 and {odd[0]} of {location} come from different inputs or settings.")
     tokenizer = done["train"][folders[0]].tokenizer()
     assert tokenizer is not None
-    whole = about[0] | {key: sum(a[key] for a in about) for key in ("tokens_in", "skipped_records")}
+    whole: dict[str, Any] = about[0] | {key: sum(a[key] for a in about) for key in ("tokens_in", "skipped_records")}
     whole["splits"] = [name for name in done if done[name]]
     for name in whole["splits"]:
         shards = [

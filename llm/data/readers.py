@@ -226,7 +226,9 @@ def _columnar(stream: io.BufferedReader, file: InputFile, config: PrepareConfig)
             yield from pyarrow.ipc.open_stream(source)
 
     def records(source: Any) -> Iterator[Record]:
-        sample = next((batch[:_SAMPLE_ROWS].to_pylist() for batch in batches(source, None) if len(batch)), [])
+        sample: list[Any] = next(
+            (batch[:_SAMPLE_ROWS].to_pylist() for batch in batches(source, None) if len(batch)), []
+        )
         fields = choose_fields(sample, config, file.name)
         names = list(fields.names)
         slices = (batch[at : at + 256] for batch in batches(source, names) for at in range(0, len(batch), 256))

@@ -41,6 +41,9 @@ class Layout:
 def join(config: ParallelConfig, device: torch.device) -> Layout:
     """Meet the other ranks, as the launcher's environment describes them."""
     world = int(os.environ.get("WORLD_SIZE", 1))
+    if world == 1:  # perhaps with no launcher; Composer and Streaming read these once torch.distributed is up
+        os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1", LOCAL_RANK=os.environ.get("LOCAL_RANK", "0"))
+    os.environ.setdefault("NODE_RANK", os.environ.get("GROUP_RANK", "0"))
     if not dist.is_initialized():
         alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if world == 1 else {}
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=NO_TIMEOUT, **alone)  # type: ignore[arg-type]

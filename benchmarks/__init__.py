@@ -1,0 +1,1 @@
+"""Speed and fault benchmarks; run each as `python -m benchmarks.NAME`."""

@@ -1,0 +1,55 @@
+"""Each patch in llm/compat.py is shown to be needed. When one of these fails, its patch can go."""
+
+import os
+import uuid
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from llm import compat
+from tests.harness import Launch
+
+
+def report_cpu_sharding():
+    dist.init_process_group("gloo")
+    mean = torch.empty(1)
+    dist.reduce_scatter_tensor(mean, torch.ones(2), op=dist.ReduceOp.AVG)
+    print(f"mean {mean.item()}", flush=True)
+
+
+def test_gloo_sums_in_place_of_averaging_exactly_where_we_patch_it(tmp_path):
+    launch = Launch(tmp_path, report_cpu_sharding, (), ranks=2)
+    launch.expect()
+    assert f"mean {2.0 if compat.cpu_sharding_is_broken() else 1.0}" in launch.output
+
+
+def survey():
+    import cpuinfo
+    from composer.utils import get_composer_env_dict
+
+    cpuinfo.get_cpu_info = lambda: print("surveyed", flush=True) or {}
+    get_composer_env_dict()
+
+
+def test_composer_surveys_the_cpu(tmp_path):
+    launch = Launch(tmp_path, survey, ())
+    launch.expect()
+    assert "surveyed" in launch.output
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs /dev/shm")
+def test_streaming_trips_over_a_segment_that_is_still_being_created(tmp_path):
+    from streaming.base.shared import SharedArray
+
+    name = f"dalsegno-test-{uuid.uuid4().hex}"
+    for folder in ("/dev/shm", tmp_path):
+        open(f"{folder}/{name}", "w").close()
+    try:
+        with pytest.raises(ValueError, match="empty file"):
+            SharedArray(1, np.int64, name)
+        with compat.streaming_state_in(tmp_path):
+            assert SharedArray(1, np.int64, name)[0] == 0
+    finally:
+        os.remove(f"/dev/shm/{name}")
