@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The pinned torch has no build for Python 3.14. Where no older one is installed, uv fetches one.
+VENV_PYTHON ?= >=3.11,<3.14
 CURRENT_TORCH ?= 2.14.1
 CURRENT_TORCHVISION ?= 0.29.1
 CURRENT_TESTS ?= tests/model tests/training tests/checkpoint
@@ -15,7 +17,7 @@ demo: install
 	$(BIN)/dalsegno train tiny
 	$(BIN)/dalsegno generate runs/tiny --prompt "def " --max-new-tokens 120 --temperature 0.7
 
-test: install
+test: install .tools/megablocks-0.10.0
 	$(BIN)/pytest $(PYTEST_ARGS)
 
 lint: install
@@ -24,25 +26,31 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-current: .venv-current/.installed-$(CURRENT_TORCH)
+test-current: install .venv-current/.installed-$(CURRENT_TORCH)
 	DALSEGNO_OTHER_LANE=$(abspath $(BIN)/python) .venv-current/bin/pytest $(PYTEST_ARGS) $(CURRENT_TESTS)
 
 constraints: $(UV)
-	$(UV) pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
+	$(UV) pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
 		pyproject.toml -o constraints.txt
 
 $(UV):
 	$(PYTHON) -m venv .tools
-	.tools/bin/pip install --quiet uv
+	.tools/bin/pip install --quiet --upgrade pip uv
 
 .venv/.installed: pyproject.toml constraints.txt | $(UV)
-	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
+	$(UV) venv --quiet --allow-existing --python "$(VENV_PYTHON)" .venv
 	$(UV) pip install --quiet --python .venv --constraints constraints.txt --editable ".[dev]"
 	touch $@
 
+# MegaBlocks' Python source alone, unbuilt: a test runs it with stand-ins for its CUDA kernels.
+.tools/megablocks-0.10.0: | .venv/.installed
+	TORCH_CUDA_ARCH_LIST=8.0 .tools/bin/pip --python $(BIN)/python download --quiet --no-deps --no-build-isolation \
+		--dest .tools megablocks==0.10.0
+	$(BIN)/python -m tarfile --extract $@.tar.gz .tools
+
 # Composer and Streaming cap torch and transformers, so the current lane overrides their requirements.
 .venv-current/.installed-$(CURRENT_TORCH): pyproject.toml constraints.txt | $(UV)
-	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-current
+	$(UV) venv --quiet --allow-existing --python "$(VENV_PYTHON)" .venv-current
 	printf 'torch==$(CURRENT_TORCH)\ntorchvision==$(CURRENT_TORCHVISION)\ntransformers>=5,<6\n' > .venv-current/overrides.txt
 	grep -Ev '^(torch|torchvision|triton|transformers|tokenizers|huggingface-hub|nvidia-.*)==' constraints.txt \
 		> .venv-current/constraints.txt

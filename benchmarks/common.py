@@ -3,10 +3,11 @@
 import argparse
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,3 +58,18 @@ def measure(command: Sequence[Any], log: Path, **environment: str) -> Cost:
     if status:
         raise SystemExit(f"{' '.join(map(str, command))} failed:\n{output[-2000:]}{log.read_text()[-3000:]}")
     return Cost(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9, output)
+
+
+def median_seconds(work: dict[str, Callable[[], object]], rounds: int, gpu: bool = False) -> dict[str, float]:
+    """The pieces of work take turns, after two rounds to warm up."""
+    import torch
+
+    times: dict[str, list[float]] = {name: [] for name in work}
+    for _ in range(2 + rounds):
+        for name, piece in work.items():
+            started = time.perf_counter()
+            piece()
+            if gpu:
+                torch.cuda.synchronize()
+            times[name].append(time.perf_counter() - started)
+    return {name: statistics.median(own[2:]) for name, own in times.items()}

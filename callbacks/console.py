@@ -31,7 +31,7 @@ class Console(LoggerDestination):
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         self._latest |= metrics
         for name in (key.removeprefix("loss/") for key in metrics if key.startswith("loss/eval")):
-            shown = {"loss": ".4f", "perplexity": ",.2f", "bits_per_byte": ".4f"}
+            shown = {"loss": ".4f", "perplexity": ",.2f", "elbo": ",.2f", "bits_per_byte": ".4f"}
             parts = [
                 f"{k.replace('_', ' ')} {metrics[f'{k}/{name}']:{f}}"
                 for k, f in shown.items()

@@ -25,7 +25,8 @@ class Watchdog(Callback):
         self.step_timeout, self.startup_timeout = step_timeout, startup_timeout
         self._armed, self._done = 0.0, threading.Event()
         self.relax()
-        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._thread.start()
 
     def relax(self) -> None:
         self._limit, self._key, self._armed = self.startup_timeout, "startup_timeout", 0.0
@@ -33,6 +34,8 @@ class Watchdog(Callback):
 
     def stop(self) -> None:
         self._done.set()
+        # If it has fired, its report explains the failure that brought us here, and it ends the process.
+        self._thread.join()
         faulthandler.cancel_dump_traceback_later()
 
     def run_event(self, event: Event, state: State, logger: Logger) -> None:

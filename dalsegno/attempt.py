@@ -12,6 +12,7 @@ from torch import Tensor
 from callbacks.checkpointer import Checkpointer
 from callbacks.console import Console
 from callbacks.metrics_file import MetricsFile
+from callbacks.samples import Samples
 from dalsegno import __version__
 from dalsegno.resume import Start, check_launch, restore
 from dalsegno.setup import Setup
@@ -21,6 +22,7 @@ from llm.checkpoint.retention import Ledger, Retention
 from llm.checkpoint.saver import Saver, SmallFiles
 from llm.checkpoint.state import model_tensors, optimizer_tensors
 from llm.config.base import parse_time, seconds
+from llm.eval.writer import Writer
 from llm.optim.build import build_optimizer
 from llm.step import StepStatus
 
@@ -33,18 +35,20 @@ class Attempt:
         self.setup, self.status = setup, StepStatus()
         self.folder = RunFolder(location, ranks, seconds(config.store_timeout))
         check_launch(setup, self.folder)
-        self.folder.claim()
+        self.folder.claim(check_access=config.save_folder is not None)  # if not, it is a temporary one on rank 0
 
         self.model = setup.build_model()
         self.optimizer = build_optimizer(config.optimizer, self.model.net)
         self.start = start = restore(setup, self.folder, self.model.net, self.optimizer)
-        self.folder.note_start(start.step, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
+        self.folder.note_start(
+            start.step, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False), start.metrics
+        )
         setup.data.train.seek(start.state["position"] if start.state else 0, [r.skip for r in self.folder.rollbacks])
 
         retention = Retention(config.save_num_checkpoints_to_keep, config.save_keep_best)
         self.saver = Saver(self.folder, Ledger(self.folder, retention, start.history))
         self.checkpointer = self._build_checkpointer()
-        self.callbacks = [*core_callbacks(setup, self.model, self.status), *extra_callbacks]
+        self.callbacks = [*core_callbacks(setup, self.model, self.status), *self._build_sampler(), *extra_callbacks]
         self.callbacks += [self.checkpointer] if config.save_folder else []
         loggers = []
         if ranks.rank == 0:
@@ -91,6 +95,14 @@ class Attempt:
             every_seconds=seconds(interval) if interval and timed else None,
             keep_every=self.setup.config.save_keep_every,
         )
+
+    def _build_sampler(self) -> list[Callback]:
+        config, ranks = self.setup.config, self.folder.ranks
+        if (chosen := config.callbacks.sampling) is None:
+            return []
+        writer = Writer(self.model.net, config.objective, self.setup.data.tokenizer)
+        every = self.setup.clock.steps(chosen.interval)
+        return [Samples(chosen, every, writer, self.model, self.folder.store, ranks, config.seed)]
 
     def _named_callbacks(self) -> dict[str, Callback]:
         """By class, with a count where one class occurs more than once."""

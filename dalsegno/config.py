@@ -74,6 +74,7 @@ class RunConfig(Section):
             (subset == -1 or subset > 0, "eval_subset_num_batches", "must be 1 or more, or -1 for all"),
             (self.load_path or not self.load_weights_only, "load_weights_only", "needs load_path"),
             (self.save_folder != "", "save_folder", "is empty; give a folder, or null to store nothing"),
+            *self._combinations(),
         )
         # Counts in tokens and epochs wait for the data; those in batches can be checked now.
         spans = [self.scheduler.t_warmup, getattr(self.scheduler, "t_decay", "0ba")]
@@ -81,21 +82,50 @@ class RunConfig(Section):
             self.phases(Clock(self, tokens_per_step=1, steps_per_epoch=1))
         return self
 
+    def _combinations(self) -> list[tuple[object, str, str]]:
+        """The few settings of different sections that do not go together."""
+        model, degree, heads = self.model, self.parallelism.expert_degree, getattr(self.objective, "heads", 1)
+        experts, spectral = model.moe.num_experts if model.moe else 1, "spectral" in model.mixers
+        unlearnable = self.objective.name == "flow_matching" and model.init.residual == "zero"
+        return [
+            (experts % degree == 0, "parallelism.expert_degree", f"{degree} does not divide model.moe.num_experts"),
+            (heads <= model.n_layers, "objective.heads", f"each takes one of the {model.n_layers} layers"),
+            (not (spectral and self.data.document_masking), "data.document_masking", "convolutions cross documents"),
+            (
+                not spectral or model.spectral.num_filters <= self.max_seq_len,
+                "model.spectral.num_filters",
+                "exceeds max_seq_len",
+            ),
+            (
+                not unlearnable,
+                "model.init.residual",
+                "flow matching's gates start at zero too, so no block would learn",
+            ),
+        ]
+
     def phases(self, clock: "Clock") -> tuple[int, int]:
         """The steps of warm-up, and those of a final decay where the schedule has one."""
         warmup, decay = clock.steps(self.scheduler.t_warmup), clock.steps(getattr(self.scheduler, "t_decay", "0ba"))
         total = f"the run has {clock.total} steps"
         require(
             (warmup < clock.total or warmup == 1, "scheduler.t_warmup", f"takes {warmup} steps, and {total}"),
-            (not decay or warmup >= clock.total or warmup + decay <= clock.total + 1, "scheduler.t_decay", f"overlaps the warm-up: {total}"),
+            (
+                not decay or warmup >= clock.total or warmup + decay <= clock.total + 1,
+                "scheduler.t_decay",
+                f"overlaps the warm-up: {total}",
+            ),
         )
         return warmup, decay
 
     def check_ranks(self, world: int, ranks_per_node: int) -> None:
         """Raise `Conflicts` if the run cannot be laid out on this many ranks."""
-        ranks = math.prod(self.parallelism.degrees(world, ranks_per_node))
-        batch = self.global_train_batch_size
-        require((batch % ranks == 0, "global_train_batch_size", f"{batch} rows do not divide among {ranks} ranks"))
+        replicas, shards = self.parallelism.degrees(world, ranks_per_node)
+        batch, ranks, moe = self.global_train_batch_size, replicas * shards, self.model.moe
+        even = not moe or self.parallelism.expert_degree == 1 or moe.num_experts * self.model.expert_size % shards == 0
+        require(
+            (batch % ranks == 0, "global_train_batch_size", f"{batch} rows do not divide among {ranks} ranks"),
+            (even, "parallelism.expert_degree", f"the experts' total width must divide among the {shards} shards"),
+        )
 
 
 @dataclass(frozen=True)

@@ -147,6 +147,8 @@ def _explain(detail: dict[str, Any], values: dict[str, Any]) -> Mistakes:
         return {f"{path}.name": _choices(context["tag"], context["expected_tags"])}
     if kind == "literal_error":
         return {path: _choices(given, context["expected"])}
+    if kind == "too_short" and given:
+        return {}  # only because its wrong items were taken out, and each has its own line
     if kind == "missing":
         return {path: "is required"}
     if kind == "value_error":

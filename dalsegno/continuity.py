@@ -8,46 +8,47 @@ from llm.checkpoint.reader import Checkpoint
 from llm.errors import UserError
 
 # These leave the meaning of the weights as it is.
-_FREE_IN_MODEL = ("model.dropout", "model.attention_dropout", "model.init.")
+_FREE_IN_MODEL = (
+    "model.dropout", "model.attention_dropout", "model.init.", "model.moe.backend", "model.moe.balance_weight",
+    "model.moe.bias_step", "model.moe.z_loss", "model.moe.jitter", "model.moe.capacity_factor",
+)  # fmt: skip
+# These are what a new phase changes to lengthen the context.
+_FREE_IN_A_NEW_PHASE = (*_FREE_IN_MODEL, "model.rope_theta", "model.alibi_scale", "model.window_size")
 # These fix what the optimizer's state means, or which rows each step sees.
 _FIXED = (
-    "seed", "max_seq_len", "global_train_batch_size", "objective.name", "optimizer.name",
+    "seed", "max_seq_len", "global_train_batch_size", "optimizer.name",
+    "objective.name", "objective.heads", "objective.source", "objective.exponent", "objective.cond_dim",
     "data.shuffle", "data.num_canonical_nodes", "data.shuffle_block_size", "data.random_window",
     "data.document_masking", "data.target_mask_left", "data.target_mask_individual", "data.squash_mask_left",
 )  # fmt: skip
 
 
-def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
-
-
 def check_continuity(setup: Setup, checkpoint: Checkpoint, weights_only: bool = False) -> list[str]:
     """Refuse what cannot change, and return a description of each other change."""
-    state = checkpoint.state
+    state, free = checkpoint.state, _FREE_IN_A_NEW_PHASE if weights_only else _FREE_IN_MODEL
     # Through the schema, so that a key added since the checkpoint was written counts as having had its default.
-    before = flatten(RunConfig.model_validate(state["config"]).model_dump(mode="json"))
-    now = flatten(setup.config.model_dump(mode="json"))
-    changes = {
-        key: f"{key}: {before.get(key)} -> {now.get(key)}" for key in before | now if before.get(key) != now.get(key)
-    }
-    architecture = [
-        text for key, text in changes.items() if key.startswith("model.") and not key.startswith(_FREE_IN_MODEL)
-    ]
+    before, now = _flatten(RunConfig.model_validate(state["config"]).model_dump()), _flatten(setup.config.model_dump())
+    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    changes = {key: f"{key}: {before.get(key)} -> {now.get(key)}" for key in changed}
+    refused = [text for key, text in changes.items() if key.startswith("model.") and not key.startswith(free)]
     tokenizer, stored = setup.data.tokenizer, state["tokenizer"]
     if stored["fingerprint"] != tokenizer.fingerprint:
-        architecture.append(
-            f"the data's tokenizer: {stored['name']} (fingerprint {stored['fingerprint'][:8]}) -> {tokenizer}"
-        )
-    stream = [] if weights_only else [text for key, text in changes.items() if key in _FIXED]
-    if not weights_only and state["data"] != setup.data.identity():
-        stream.append(f"data.{'path' if setup.config.data.path else 'sources'}: other content, names or weights")
-    if architecture or stream:
-        cure = "Undo that, or choose another save_folder to start over."
-        cure += " With the same model and tokenizer, a new save_folder can start a new phase from these weights:"
-        cure += f" load_path={checkpoint.store.url} load_weights_only=true"
+        refused.append(f"the tokenizer: {stored['name']} (fingerprint {stored['fingerprint'][:8]}) -> {tokenizer}")
+    if not weights_only:
+        refused += [text for key, text in changes.items() if key in _FIXED]
+        if state["data"] != setup.data.identity():
+            refused.append(f"data.{'path' if setup.config.data.path else 'sources'}: other content, names or weights")
+    if refused:
         heading = f"The checkpoint of step {checkpoint.id.step} in {checkpoint.store.url} does not fit this run:"
-        raise UserError("\n  ".join([heading, *architecture, *stream]) + f"\n{cure}")
-    return [] if weights_only else list(changes.values())
+        phase = f"load_path={checkpoint.store.url} load_weights_only=true"
+        anew = ", or start over with another run_name or save_folder. There, the same model and tokenizer can begin"
+        cure = "Undo that." if weights_only else f"Undo that{anew} a new phase from these weights, with {phase}"
+        raise UserError("\n  ".join([heading, *refused]) + f"\n{cure}")
+    return [text for key, text in changes.items() if key.startswith("model.") or not weights_only]
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

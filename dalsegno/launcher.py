@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from dalsegno.signals import GRACE_VARIABLE, STOP_SIGNALS
-from llm.errors import EXIT_FAILED, EXIT_STOPPED, UserError
+from llm.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_UNAVAILABLE, UserError
 
 _AFTER_FAILURE = 8.0  # seconds for the other ranks to report and exit by themselves
 
@@ -100,16 +100,15 @@ def _supervise(
         if len(ended) < len(ranks):
             print(f"The grace of {grace:g} s ran out. The run resumes from its last whole checkpoint.", file=sys.stderr)
         return EXIT_STOPPED if len(ended) < len(ranks) or EXIT_STOPPED in ended.values() else 0
-    # A rank that a signal killed is the cause, even if one that lost touch with it was seen to end first.
-    index, code = min(failures, key=lambda failure: failure[1] > 0)
+    # The cause is a rank that was killed, or else one that failed by itself and not by losing touch with another.
+    index, code = min(failures, key=lambda failure: (failure[1] > 0, failure[1] == EXIT_UNAVAILABLE))
     if code < 0:
         hint = " (often for lack of memory)" if -code == signal.SIGKILL else ""
         print(f"Error: rank {first_rank + index} was killed by {signal.Signals(-code).name}{hint}.", file=sys.stderr)
-    for other, other_code in failures[:2]:
-        if (log := logs[other]) is not None:
-            log.seek(0)
-            output = log.read()[-6000:].strip()
-            # An error that the ranks agreed on has been shown by the first of them.
-            if output and (other_code != ended.get(0) or "Traceback" in output):
-                print(f"Rank {first_rank + other} said:\n{output}", file=sys.stderr)
+    if (log := logs[index]) is not None:
+        log.seek(0)
+        output = log.read()[-6000:].strip()
+        # An error that the ranks agreed on has been shown by the first of them.
+        if output and (code != ended.get(0) or "Traceback" in output):
+            print(f"Rank {first_rank + index} said:\n{output}", file=sys.stderr)
     return code if code > 0 else EXIT_FAILED

@@ -1,6 +1,7 @@
 """The process of one rank, whichever launcher started it."""
 
 import os
+import re
 import sys
 import time
 import traceback
@@ -9,12 +10,13 @@ from typing import Any, NoReturn
 
 from dalsegno import messages
 from dalsegno.signals import StopRequest
-from llm.errors import EXIT_FAILED, EXIT_REFUSED, RunError
+from llm.errors import EXIT_FAILED, EXIT_REFUSED, RunError, Unavailable
 
 USAGE = """usage: composer [-n N] train.py CONFIG [key=value ...]
 
 Train the model that CONFIG describes, or go on from its newest checkpoint.
 CONFIG is a YAML file or the name of a shipped recipe; key=value overrides one setting, as in optimizer.lr=1e-3."""
+_PEER_GONE = re.compile(r"Connection (was likely )?(closed|reset)|Broken pipe|remote process exited", re.IGNORECASE)
 
 
 def main(arguments: Sequence[str] | None = None, callbacks: Callable[[], Sequence[Any]] = tuple) -> NoReturn:
@@ -31,11 +33,16 @@ def main(arguments: Sequence[str] | None = None, callbacks: Callable[[], Sequenc
         code = _train(arguments, stop, callbacks)
     except (RunError, OSError) as error:
         code = messages.report(error)
-    except Exception:
+    except Exception as error:
         if stop.starting and stop.since is not None:
             time.sleep(10)  # another rank left on the same request, which is about to end this one too
-        traceback.print_exc()
-        code = EXIT_FAILED
+        if isinstance(error, RuntimeError) and _PEER_GONE.search(str(error)):
+            code = messages.report(
+                Unavailable(f"Rank {rank} lost touch with another rank, whose output has the cause.")
+            )
+        else:
+            traceback.print_exc()
+            code = EXIT_FAILED
     stop.starting = False
     sys.stdout.flush()
     if code == EXIT_REFUSED and rank:

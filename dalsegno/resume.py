@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from dalsegno.continuity import check_continuity
 from dalsegno.setup import Setup
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.manifest import Manifest
 from llm.checkpoint.reader import Checkpoint, checkpoints_at, newest_intact
-from llm.checkpoint.state import load_optimizer, model_tensors
+from llm.checkpoint.state import load_optimizer, load_weights
 from llm.errors import Corrupt, UserError
 from llm.model.transformer import Transformer
 from llm.parallel.plan import initialize
@@ -53,10 +54,12 @@ def restore(setup: Setup, folder: RunFolder, net: Transformer, optimizer: torch.
 
     def load(checkpoint: Checkpoint) -> bytes:
         metrics = [b""]
+        if folder.remote:
+            checkpoint.scratch = folder.disk.root  # which the next launch clears, should this one be killed
 
         def read() -> list[str]:
             changes = check_continuity(setup, checkpoint, weights_only)
-            checkpoint.read_into(model_tensors(net))
+            load_weights(net, checkpoint)
             if not weights_only:
                 load_optimizer(net, optimizer, checkpoint)
             if ranks.rank == 0 and not weights_only:
@@ -78,6 +81,8 @@ def restore(setup: Setup, folder: RunFolder, net: Transformer, optimizer: torch.
         log.info(f"Starting from {'the weights of ' * weights_only}step {checkpoint.id.step} of {config.load_path}.")
         return Start() if weights_only else Start(checkpoint.state, metrics)
     initialize(net, config.seed)
+    for buffer in net.buffers():
+        dist.broadcast(buffer, src=0)  # spectral filters come from an eigensolver, which machines may round differently
     return Start()
 
 

@@ -11,9 +11,10 @@ from dalsegno.feeds import Data, build_data, open_sources
 from dalsegno.machine import Machine, set_up
 from llm.composer_model import LanguageModel
 from llm.hardware import peak_flops
+from llm.model.backends import choose_backend
 from llm.model.transformer import Transformer
 from llm.objectives.base import Objective
-from llm.objectives.next_token import NextToken
+from llm.objectives.build import build_objective
 from llm.parallel.mesh import Layout, join
 from llm.parallel.plan import parallelize
 
@@ -39,16 +40,18 @@ class Setup:
     def build_model(self) -> LanguageModel:
         """This rank's share of the model, with its values not yet set."""
         with torch.device("meta"):
-            net = Transformer(self.config.model, self.config.max_seq_len)
+            net = Transformer(self.config.model, self.config.max_seq_len, self.objective.role)
         parallelize(net, self.layout, self.machine.dtype, self.machine.compile)
         return LanguageModel(net, self.objective, self.machine.dtype, self.config.global_train_batch_size)
 
 
 def build_setup(config: RunConfig) -> Setup:
     machine = set_up(config)
+    if config.model.moe:
+        choose_backend(config.model, machine.device, machine.dtype)  # refuses before any data is touched
     layout = join(config.parallelism, machine.device)
     config, sources = open_sources(config, layout.ranks)
-    objective = NextToken(config.objective, machine.compile)
+    objective = build_objective(config.objective, config.model, config.seed, machine.compile)
     data = build_data(config, sources, objective, layout)
     rows = config.global_train_batch_size
     clock = Clock(config, rows * data.train.tokens_per_row, data.train.epoch_rows / rows)
@@ -60,9 +63,18 @@ def build_setup(config: RunConfig) -> Setup:
 
 def summarize(setup: Setup, net: Transformer, folder: str) -> None:
     config, clock, loader, machine = setup.config, setup.clock, setup.data.train, setup.machine
-    rows, tokens, count = config.global_train_batch_size, clock.total * clock.tokens_per_step, net.parameter_count()
+    rows, tokens, count = (
+        config.global_train_batch_size,
+        clock.total * clock.tokens_per_step,
+        net.active_parameter_count(),
+    )
+    size = f"{config.model.n_layers} layers of width {config.model.d_model}"
+    active = f", {count:,} active" if config.model.moe else ""
     lines = [
-        ("model", f"{count:,} parameters; {config.model.n_layers} layers of width {config.model.d_model}"),
+        (
+            "model",
+            f"{net.parameter_count():,} parameters{active}; {size}",
+        ),
         (
             "layout",
             f"{setup.layout.describe()}, {machine.precision}, {'compiled' if machine.compile else 'not compiled'}",
@@ -71,6 +83,9 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
         ("duration", f"{clock.total:,} steps, {tokens:,.0f} tokens ({tokens / count:.1f} a parameter)"),
         ("tokenizer", str(setup.data.tokenizer)),
     ]
+    if moe := config.model.moe:
+        backend = choose_backend(config.model, machine.device, machine.dtype)[0]
+        lines.insert(1, ("experts", f"{moe.top_k} of {moe.num_experts}, {moe.balance} balancing, {backend} back end"))
     repeated = []
     for (name, source), share in zip(loader.sources.items(), loader.shares, strict=True):
         passes, part = (
@@ -90,3 +105,6 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
     log.info("\n".join([f"Run {config.run_name}", *(f"  {label:<12}{text}" for label, text in lines)]))
     if repeated:
         log.warning(f"The run is longer than its data: {'; '.join(repeated)}.")
+    spectral = config.model.spectral
+    if set(config.model.mixers) == {"spectral"} and spectral.form == "original" and not spectral.use_hankel_l:
+        log.warning("The original spectral form cancels odd lags, so without attention no token sees the one before.")

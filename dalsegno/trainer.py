@@ -10,6 +10,7 @@ from composer.loggers import LoggerDestination
 
 from callbacks.garbage_collection import GarbageCollection
 from callbacks.gradients import Gradients
+from callbacks.load_balancing import LoadBalancing
 from callbacks.loss_scaler import LossScaler
 from callbacks.nan_guard import NanGuard
 from callbacks.step_seed import StepSeed
@@ -51,6 +52,7 @@ def core_callbacks(setup: Setup, model: LanguageModel, status: StepStatus) -> li
         Gradients(status, config.optimizer.clip_norm),
         LossScaler(status) if setup.machine.precision == "amp_fp16" else None,
         NanGuard(chosen.nan_guard, status) if chosen.nan_guard else None,
+        LoadBalancing(model.net, chosen.load_balancing, status) if config.model.moe else None,
         GarbageCollection(chosen.garbage_collection.batch_interval) if chosen.garbage_collection else None,
         Throughput(model.net.flops_per_token(), setup.peak_flops, setup.data.train.epoch_rows, layout.device),
         Validation(status, layout.ranks, byte_lengths.to(layout.device)),

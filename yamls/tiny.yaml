@@ -1,6 +1,6 @@
 # About two minutes on two CPU cores, with no download: the corpus is Python's own standard library.
 max_seq_len: 128
-max_duration: 700ba
+max_duration: 600ba
 global_train_batch_size: 16
 
 model:

@@ -30,6 +30,16 @@ model = {
     "loss_fn": "torch_crossentropy",
     "attn_config": {"attn_impl": "torch"},
 }
+if experts := turns.settings.get("experts"):
+    routing = {
+        "moe_num_experts": experts["num_experts"],
+        "moe_top_k": experts["top_k"],
+        "moe_normalize_expert_weights": 1,
+    }
+    layer = {"ffn_type": "torch_dmoe", "mlp_type": "glu", "ffn_act_fn": {"name": "silu"}, "moe_jitter_eps": None}
+    model["ffn_config"] = (
+        routing | layer | {"ffn_hidden_size": experts["hidden_size"], "uniform_expert_assignment": False}
+    )
 dataset = {"local": turns.settings["data"], "max_seq_len": shape["length"], "shuffle": False}
 config = {
     "model": model,

@@ -46,14 +46,15 @@ class RunFolder:
     def listing(self) -> Listing:
         return self.ask(lambda: list_checkpoints(self.store.list("checkpoints"), read_rollbacks(self.store)))
 
-    def claim(self) -> None:
+    def claim(self, check_access: bool = True) -> None:
         """Become the newest attempt. From here on, older ones commit and prune nothing."""
         if not self.remote:
             self.ranks.first(self._lock)
         self.run_id = self.ask(self._identify)
         self._record = self.ranks.first(lambda: _attempt_record(self.ranks.world))
         self.attempt = self.ask(self._take_number)
-        self.ranks.each(self._check_access)
+        if check_access:
+            self.ranks.each(self._check_access)
         self.rollbacks = self.ask(lambda: read_rollbacks(self.store))
         if self.remote:
             self.disk = LocalStore(staging.area(self.store) / f"attempt-{self.attempt}")
@@ -65,8 +66,10 @@ class RunFolder:
     def release(self) -> None:
         self._locks.close()
 
-    def note_start(self, step: int, config: str) -> None:
+    def note_start(self, step: int, config: str, metrics: bytes) -> None:
         def write() -> None:
+            self.check_newest()
+            self.store.write("metrics.jsonl", metrics)
             self.store.write("config.yaml", config.encode())
             self.store.write_json(record_key("attempts", self.attempt), self._record | {"start_step": step})
 

@@ -27,6 +27,7 @@ log = logging.getLogger("dalsegno")
 class Checkpoint:
     def __init__(self, store: Store, id: CheckpointId, patience: float = 0.0, folder: str | None = None) -> None:
         self.store, self.id, self.patience = store, id, patience
+        self.scratch = cache_root()  # where remote files lie while they are read
         self.folder = id.folder + "/" if folder is None else folder
 
     @functools.cached_property
@@ -70,8 +71,8 @@ class Checkpoint:
         with contextlib.ExitStack() as stack:
             path = self.store.local_path(self.folder + file)
             if path is None:
-                cache_root().mkdir(parents=True, exist_ok=True)
-                path = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_root())), file)
+                self.scratch.mkdir(parents=True, exist_ok=True)
+                path = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self.scratch)), file)
                 self._ask(file, lambda key: self.store.download(key, path))
             self._check(file, self._ask(file, lambda _: path.stat().st_size), lambda: file_checksum(path))
             yield path

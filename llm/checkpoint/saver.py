@@ -53,7 +53,7 @@ class Saver:
             parts[name] = part._replace(values=self._host[name].copy_(part.values, non_blocking=True))
         for device in {part.values.device for part in moving.values() if part.values.is_cuda}:
             torch.cuda.synchronize(device)
-        self._writing = self._pool.submit(self._write, parts, small_files, tags)
+        self._writing = self._pool.submit(self._write, parts, small_files, tags, last)
 
     def wait(self) -> None:
         """Until the last save is on local disk."""
@@ -78,7 +78,7 @@ class Saver:
                 with torch.cuda.device(values.device if values.is_cuda else -1):
                     self._host[name] = torch.zeros(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
 
-    def _write(self, parts: dict[str, Part], small_files: SmallFiles, tags: Manifest) -> None:
+    def _write(self, parts: dict[str, Part], small_files: SmallFiles, tags: Manifest, last: bool) -> None:
         ranks, disk, id, uploader = self.ranks, self.folder.disk, tags.id, self.uploader
         files: dict[str, FileRecord] = {}
         indexes: list[Index] = []
@@ -99,7 +99,7 @@ class Saver:
             )
 
         ranks.each(lambda: _check_finite(parts, id.step))
-        if uploader and (dropped := ranks.first(lambda: uploader.make_room(tags))):
+        if uploader and (dropped := ranks.first(lambda: uploader.make_room(tags, last))):
             discard(self.folder, dropped)
         try:
             ranks.each(write_tensors)

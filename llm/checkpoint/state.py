@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from llm.checkpoint.reader import Checkpoint
+from llm.errors import UserError
 from llm.parallel.plan import reshard
 
 
@@ -21,6 +22,15 @@ def optimizer_tensors(net: nn.Module, optimizer: torch.optim.Optimizer) -> dict[
         for key, value in optimizer.state.get(parameter, {}).items()
         if isinstance(value, Tensor)
     }
+
+
+def load_weights(net: nn.Module, checkpoint: Checkpoint) -> None:
+    tensors = model_tensors(net)
+    if unplaced := [name for name in checkpoint.index if name.startswith("model/") and name not in tensors]:
+        raise UserError(
+            f"The checkpoint has {unplaced[0]}, and this model has no place for it. Is the objective the same?"
+        )
+    checkpoint.read_into(tensors)
 
 
 def load_optimizer(net: nn.Module, optimizer: torch.optim.Optimizer, checkpoint: Checkpoint) -> None:

@@ -30,16 +30,22 @@ class Uploader:
         self._thread = threading.Thread(target=self._run, name="uploader", daemon=True)
         self._thread.start()
 
-    def make_room(self, coming: Manifest) -> CheckpointId | None:
+    def make_room(self, coming: Manifest, last: bool) -> CheckpointId | None:
         """On rank 0: take off the backlog the checkpoint that must go before another is written, if one must."""
         with self._changed:
-            if len(self._waiting) < MAX_WAITING:
-                return None
-            pinned = self.ledger.retention.pinned([*self.ledger.history, *self._waiting, coming])
-            # An upload that is getting through must finish, or a slow store would never receive anything.
-            # One that is failing may lose its files, which only fails it once more.
-            free = [m for m in self._waiting if m is not self._in_hand or self.outage is not None]
-            dropped = min(free, key=lambda manifest: (manifest.id in pinned, manifest.id))
+            while True:
+                if len(self._waiting) < MAX_WAITING or self.error:
+                    return None
+                pinned = self.ledger.retention.pinned([*self.ledger.history, *self._waiting, coming])
+                # An upload that is getting through must finish, or a slow store would never receive anything.
+                # One that is failing may lose its files, which only fails it once more.
+                free = [m for m in self._waiting if m is not self._in_hand or self.outage is not None]
+                dropped = min(free, key=lambda manifest: (manifest.id in pinned, manifest.id))
+                if dropped.id not in pinned or self.outage is not None:
+                    break
+                if last:
+                    return None  # a stop cannot wait, and no further save follows it
+                self._changed.wait(0.2)  # a store that is merely slow costs no checkpoint that is to be kept
             self._waiting.remove(dropped)
         log.warning(f"The store is behind, so the checkpoint of step {dropped.step} is dropped for a newer one.")
         return dropped.id

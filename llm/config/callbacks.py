@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from llm.config.base import Section
+from llm.config.base import Interval, Section
 
 
 class NanGuardConfig(Section):
@@ -20,8 +20,24 @@ class GarbageCollectionConfig(Section):
     batch_interval: PositiveInt = 100
 
 
-class CallbacksConfig(Section):
-    """Each entry is switched off by null."""
+class LoadBalancingConfig(Section):
+    batch_interval: PositiveInt = 10
+    dead_after: PositiveInt = 100
 
+
+class SamplingConfig(Section):
+    interval: Interval = "1000ba"
+    prompts: Annotated[tuple[str, ...], Field(min_length=1)] = ("",)
+    num_samples: PositiveInt = 4
+    max_new_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat = 1.0
+    top_k: PositiveInt | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    judge: str | None = None
+
+
+class CallbacksConfig(Section):
     nan_guard: NanGuardConfig | None = NanGuardConfig()
     garbage_collection: GarbageCollectionConfig | None = GarbageCollectionConfig()
+    load_balancing: LoadBalancingConfig = LoadBalancingConfig()
+    sampling: SamplingConfig | None = None

@@ -39,7 +39,7 @@ def prepare(
     if not overwrite and earlier.get("job", {}).get("key") == job.key and _is_whole(store, folders, earlier, stored):
         log.info(f"{out} is up to date.")
         return report(store, folders)
-    _check_replaceable(store, job, earlier, list(stored), overwrite)
+    _check_replaceable(store, job, list(stored), overwrite)
     tokenizer = job.chosen_tokenizer or learn_tokenizer(str(job.config.tokenizer), job.learning_text())
     if tokenizer.vocab_size > 2**16 and (bare := [f.name for f, _ in job.files if f.format == "bin" and is_bare(f)]):
         raise UserError(f"{bare[0]} has no header, so its ids have 16 bits, too few for {tokenizer}. Use .npy.")
@@ -132,15 +132,19 @@ def _is_whole(store: Store, folders: dict[str, str], about: dict[str, Any], stor
     return True
 
 
-def _check_replaceable(store: Store, job: Job, earlier: dict[str, Any], keys: list[str], overwrite: bool) -> None:
+def _check_replaceable(store: Store, job: Job, keys: list[str], overwrite: bool) -> None:
     """Edited input replaces its own data set. Anything else in the way may be what a run depends on."""
-    if foreign := [key for key in keys if not _OWN_FILE.fullmatch(key.partition("/")[2])]:
-        raise UserError(f"{store.url}/{foreign[0]} is not part of a data set. Choose another --out.")
+    foreign = [key for key in keys if not _OWN_FILE.fullmatch(key.partition("/")[2])]
+    if foreign := foreign or [INDEX] * (store.read_json(INDEX) is not None):
+        raise UserError(
+            f"{store.url}/{foreign[0]} is not part of a data set that this command made. Choose another --out."
+        )
     now = json.loads(json.dumps(job.describe()))
-    same = all(earlier.get("job", {}).get(key) == now[key] for key in ("inputs", "settings"))
-    if any(key.endswith(INDEX) and key.startswith("train/") for key in keys) and not same and not overwrite:
-        cure = "Choose another --out, or give --overwrite."
-        raise UserError(f"{store.url} holds a data set made from other inputs or settings. {cure}")
+    for folder in () if overwrite else {"train", job.folders()["train"]}:
+        earlier = (store.read_json(f"{folder}/{DESCRIPTION}") or {}).get("job", {})
+        if any(earlier.get(key) != now[key] for key in ("inputs", "settings")) and store.read_json(f"{folder}/{INDEX}"):
+            cure = "Choose another --out, or give --overwrite."
+            raise UserError(f"{store.url} holds a data set made from other inputs or settings. {cure}")
 
 
 def usable_cores() -> int:

@@ -30,11 +30,29 @@ class Sampling:
         logits = logits[:, : self.vocab_size]
         if self.temperature == 0:
             return logits.argmax(dim=-1, keepdim=True)
-        ranked, ids = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
-        probabilities = ((ranked - ranked[:, :1]).double() / self.temperature).softmax(dim=-1)
+        ids = None
+        if self.top_k or self.top_p:
+            logits, ids = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
+        # In float64, since float32 draws lose the tail of a large vocabulary.
+        probabilities = (logits.double() / self.temperature).softmax(dim=-1)
         if self.top_p is not None:
             probabilities = probabilities * (probabilities.cumsum(dim=-1) - probabilities < self.top_p)
-        return ids.gather(1, torch.multinomial(probabilities, 1, generator=generator))
+        ladder = probabilities.cumsum(dim=-1)
+        height = torch.rand(len(ladder), 1, generator=generator, dtype=ladder.dtype, device=ladder.device)
+        drawn = torch.searchsorted(ladder, (1 - height) * ladder[:, -1:]).clamp(max=ladder.shape[1] - 1)
+        return drawn if ids is None else ids.gather(1, drawn)
+
+
+def check_fits(net: Transformer, tokens: int, what: str) -> None:
+    if tokens > net.max_seq_len:
+        raise UserError(f"{what} has {tokens} tokens, and the model takes {net.max_seq_len}. Shorten it.")
+
+
+def within_context(net: Transformer, tokens: Tensor, fresh: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
+    """The model never saw a longer row than its own, so a full cache starts over from the last three quarters."""
+    if cache.length < net.max_seq_len:
+        return fresh, cache
+    return tokens[:, -(net.max_seq_len * 3 // 4) :], Cache(len(net.blocks))
 
 
 def _last_logits(layer: OutputLayer, hidden: Tensor) -> Tensor:
@@ -46,14 +64,11 @@ def generate(
     net: Transformer, prompt: Tensor, new_tokens: int, sampling: Sampling, seed: int = 0, stop: int | None = None
 ) -> Tensor:
     """Continue each row of `prompt` [B, L] and return the new ids. It ends early once every row has drawn `stop`."""
-    if prompt.shape[1] > net.max_seq_len:
-        raise UserError(f"The prompt has {prompt.shape[1]} tokens, and the model takes {net.max_seq_len}. Shorten it.")
+    check_fits(net, prompt.shape[1], "The prompt")
     generator = torch.Generator(prompt.device).manual_seed(seed)
     tokens, fresh, cache = prompt, prompt, Cache(len(net.blocks))
     for _ in range(new_tokens):
-        if cache.length == net.max_seq_len:
-            # The model never saw a longer row, so start over from the most recent three quarters of one.
-            fresh, cache = tokens[:, -(net.max_seq_len * 3 // 4) :], Cache(len(net.blocks))
+        fresh, cache = within_context(net, tokens, fresh, cache)
         fresh = sampling.draw(net(fresh, _last_logits, cache=cache), generator)
         tokens = torch.cat([tokens, fresh], dim=1)
         if stop is not None and (tokens[:, prompt.shape[1] :] == stop).any(dim=1).all():

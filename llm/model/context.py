@@ -12,8 +12,12 @@ if TYPE_CHECKING:
 
 
 class Context(NamedTuple):
-    rope: tuple[Tensor, Tensor] | None
-    mask: Mask
+    masks: dict[str, Mask]  # for each kind of attention in the model
+    rope: tuple[Tensor, Tensor] | None = None
+    filters: Tensor | None = None  # [L, K], for spectral layers
+    real: Tensor | None = None  # [B, L], false at padding
+    time: Tensor | None = None  # [B, cond_dim], under flow matching
+    decoding: bool = False
 
 
 class LayerCache:
@@ -44,6 +48,11 @@ class Cache:
     @property
     def length(self) -> int:
         return self.layers[0].length
+
+    def forget(self, count: int) -> None:
+        """Take back the last tokens."""
+        for layer in self.layers:
+            layer.length = max(layer.length - count, 0)
 
 
 def token_positions(tokens: Tensor, start: int, documents: Tensor | None) -> Tensor:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from llm.model.context import Context
 from llm.model.layers import Linear, init_std
 
 if TYPE_CHECKING:
@@ -23,13 +24,18 @@ def activate(kind: Activation, up: Tensor, gate: Tensor | None) -> Tensor:
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int, hidden: int) -> None:
+    def __init__(self, config: ModelConfig, layer: int, hidden: int, activation: Activation) -> None:
         super().__init__()
-        width, bias, std = config.d_model, config.bias, init_std(config, config.d_model)
-        self.activation = config.activation
-        self.gate = Linear(width, hidden, bias=bias, std=std) if config.activation == "swiglu" else None
+        width, std = config.d_model, init_std(config, config.d_model)
+        bias = config.bias if config.ffn_bias is None else config.ffn_bias
+        self.activation = activation
+        self.gate = Linear(width, hidden, bias=bias, std=std) if activation == "swiglu" else None
         self.up = Linear(width, hidden, bias=bias, std=std)
         self.down = Linear(hidden, width, bias=bias, std=init_std(config, hidden, residual_of=layer))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(activate(self.activation, self.up(x), None if self.gate is None else self.gate(x)))
+    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, None]:
+        """Like a mixture of experts, but with no routing to report."""
+        return self.down(activate(self.activation, self.up(x), None if self.gate is None else self.gate(x))), None
+
+    def idle_parameters(self) -> int:
+        return 0

@@ -36,6 +36,20 @@ class Linear(nn.Linear):
         return normal(shape, self.std if name == "weight" else 0.0, generator)
 
 
+class Bias(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.empty(width))
+
+    def initial(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        return torch.zeros(shape)
+
+
+def matrix_flops(module: nn.Module) -> int:
+    """For one token through every matrix of a module: a product forward, and two backward."""
+    return 6 * sum(parameter.numel() for parameter in module.parameters() if parameter.ndim > 1)
+
+
 class Table(nn.Module):
     """One vector per id. The rows that pad `used` up to a multiple of `pad_to` start at zero and stay there."""
 

@@ -10,11 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llm.model.attention import Attention
+from llm.model.conditioning import Modulation, TimeEmbedding, modulate
 from llm.model.context import Cache, Context, LayerCache, token_positions
 from llm.model.feed_forward import FeedForward
-from llm.model.layers import Norm, Table, init_std
-from llm.model.masks import build_mask, uses_flex
+from llm.model.filters import Filters
+from llm.model.layers import Bias, Norm, Table, init_std, matrix_flops
+from llm.model.masks import Sight, build_mask, uses_flex
+from llm.model.moe import MixtureOfExperts
 from llm.model.positions import rope_tables
+from llm.model.router import Routing
+from llm.model.spectral import Spectral
 from llm.seeds import derive_seed
 
 if TYPE_CHECKING:
@@ -37,35 +42,65 @@ class OutputLayer(NamedTuple):
 Readout = Callable[[OutputLayer, Tensor], Any]
 
 
-class Block(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int) -> None:
-        super().__init__()
-        self.dropout = config.dropout
-        self.mixer_norm = Norm(config, config.d_model)
-        self.mixer = Attention(config, layer)
-        self.ffn_norm = Norm(config, config.d_model)
-        self.ffn = FeedForward(config, layer, config.ffn_size)
+class Role(NamedTuple):
+    """What an objective needs of the network."""
 
-    def forward(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
-        x = x + F.dropout(self.mixer(self.mixer_norm(x), context, cache), self.dropout, self.training)
-        return x + F.dropout(self.ffn(self.ffn_norm(x)), self.dropout, self.training)
+    heads: int = 1  # the last so many blocks stand side by side, each on the output of those before them
+    cond_dim: int | None = None  # if set, the network takes a time, and looks both ways
+    extra_ids: int = 0  # after the vocabulary's own
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int, role: Role) -> None:
+        super().__init__()
+        mixer = Spectral if config.mixer(layer) == "spectral" else Attention
+        self.dropout = config.dropout
+        self.modulation = Modulation(role.cond_dim, config.d_model, 6) if role.cond_dim else None
+        self.mixer_norm = Norm(config, config.d_model)
+        self.mixer = mixer(config, layer, causal=role.cond_dim is None)
+        self.ffn_norm = Norm(config, config.d_model)
+        self.ffn: MixtureOfExperts | FeedForward = (
+            MixtureOfExperts(config, config.moe, layer)
+            if config.moe and config.moe.is_in(layer)
+            else FeedForward(config, layer, config.ffn_size, config.activation)
+        )
+
+    def forward(self, x: Tensor, context: Context, cache: LayerCache | None) -> tuple[Tensor, Routing | None]:
+        by_time = (None,) * 6 if self.modulation is None else self.modulation(context.time)
+        mixed = self.mixer(modulate(self.mixer_norm(x), *by_time[0:2]), context, cache)
+        x = self._add(x, mixed, gate=by_time[2])
+        fed, routing = self.ffn(modulate(self.ffn_norm(x), *by_time[3:5]), context)
+        return self._add(x, fed, gate=by_time[5]), routing
+
+    def _add(self, x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
+        update = F.dropout(update, self.dropout, self.training)
+        return x + (update if gate is None else gate * update)
+
+    def flops_per_token(self, length: int) -> int:
+        weights = matrix_flops(self.mixer) + matrix_flops(self.ffn) - 6 * self.ffn.idle_parameters()
+        return weights + self.mixer.mixing_flops(length)
 
 
 class Transformer(nn.Module):
-    def __init__(self, config: ModelConfig, max_seq_len: int) -> None:
+    def __init__(self, config: ModelConfig, max_seq_len: int, role: Role = Role()) -> None:  # noqa: B008 (immutable)
         super().__init__()
         if config.vocab_size is None:
             raise ValueError("the model's vocab_size is not set")
-        self.config, self.max_seq_len, self.vocab_size = config, max_seq_len, config.vocab_size
+        self.config, self.max_seq_len, self.role = config, max_seq_len, role
+        self.vocab_size = ids = config.vocab_size + role.extra_ids
         width, init = config.d_model, config.init
         embedding_std = init.embedding_std or init_std(config, width)
         output_std = 0.0 if init.output_std == "zero" else init.output_std or init_std(config, width)
-        self.embedding = Table(self.vocab_size, width, embedding_std, config.pad_vocab_to)
+        self.embedding = Table(ids, width, embedding_std, config.pad_vocab_to)
         self.positions = Table(max_seq_len, width, embedding_std) if config.positions == "learned" else None
         self.embedding_norm = Norm(config, width) if config.embedding_norm else nn.Identity()
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
+        self.filters = Filters(config.spectral, max_seq_len) if "spectral" in config.mixers else None
+        self.time = TimeEmbedding(role.cond_dim) if role.cond_dim else None
+        self.blocks = nn.ModuleList(Block(config, layer, role) for layer in range(config.n_layers))
         self.norm = Norm(config, width)
-        self.output = None if config.tie_embeddings else Table(self.vocab_size, width, output_std, config.pad_vocab_to)
+        self.modulation = Modulation(role.cond_dim, width, 2) if role.cond_dim else None
+        self.output = None if config.tie_embeddings else Table(ids, width, output_std, config.pad_vocab_to)
+        self.output_bias = Bias(len(self.embedding.weight)) if config.output_bias else None
 
     def forward(
         self,
@@ -73,30 +108,78 @@ class Transformer(nn.Module):
         readout: Readout = OutputLayer.logits,
         *,
         documents: Tensor | None = None,
+        lengths: Tensor | None = None,
+        time: Tensor | None = None,
         cache: Cache | None = None,
+        all_heads: bool = False,
+        with_routing: bool = False,
     ) -> Any:
         """Run tokens [B, L] through the blocks and return what `readout` makes of the hidden states.
 
-        The readout runs in here because a sharded output matrix is whole only during this call.
-        Tokens with different numbers in `documents` [B, L] do not see each other.
+        The readout runs in here because a sharded output matrix is whole only during this call. It gets the first
+        head's states [B, L, d], or with `all_heads` [heads, B, L, d]. Tokens with different numbers in `documents`
+        [B, L] do not see each other; those beyond `lengths` [B] are padding. With `with_routing`, the result comes
+        paired with {layer: Routing}.
         """
-        config, start = self.config, 0 if cache is None else cache.length
-        positions = token_positions(tokens, start, documents)
-        flex = cache is None and uses_flex(config, tokens.device, self.training)
-        context = Context(
-            rope=rope_tables(positions, config.head_size, config.rope_theta) if config.positions == "rope" else None,
-            mask=build_mask(config, tokens, start, documents, flex),
-        )
+        positions = token_positions(tokens, 0 if cache is None else cache.length, documents)
+        context = self._context(tokens, positions, documents, lengths, time, cache)
         x = self.embedding(tokens)
         if self.positions is not None:
             x = x + self.positions(positions)
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))  # as it already is where FSDP casts the weights
-        x = F.dropout(self.embedding_norm(x), config.dropout, self.training)
-        for layer, block in enumerate(self.blocks):
-            x = block(x, context, None if cache is None else cache.layers[layer])
-        table = self.embedding if self.output is None else self.output
-        return readout(OutputLayer(table.weight, self.vocab_size, config.logit_soft_cap), self.norm(x))
+        x = F.dropout(self.embedding_norm(x), self.config.dropout if time is None else 0.0, self.training)
+
+        trunk, heads, routing = len(self.blocks) - self.role.heads, [], {}
+        for layer in range(len(self.blocks) if all_heads else trunk + 1):
+            y, routed = self.blocks[layer](x, context, None if cache is None else cache.layers[layer])
+            if routed is not None:
+                routing[layer] = routed
+            if layer < trunk:
+                x = y
+            else:
+                heads.append(y)
+
+        x = self.norm(torch.stack(heads) if all_heads else heads[0])
+        if self.modulation is not None:
+            x = modulate(x, *self.modulation(context.time))
+        weight: Tensor = (self.embedding if self.output is None else self.output).weight
+        if self.output_bias is not None:
+            # The bias rides along as a column that meets a constant 1; seven of zeros keep the rows aligned.
+            x, weight = (
+                F.pad(x, (0, 8), value=1.0),
+                torch.cat([weight, F.pad(self.output_bias.bias[:, None], (0, 7))], 1),
+            )
+        result = readout(OutputLayer(weight, self.vocab_size, self.config.logit_soft_cap), x)
+        return (result, routing) if with_routing else result
+
+    def _context(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        documents: Tensor | None,
+        lengths: Tensor | None,
+        time: Tensor | None,
+        cache: Cache | None,
+    ) -> Context:
+        config, causal, start = self.config, self.time is None, 0 if cache is None else cache.length
+        real = None if lengths is None else torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
+        flex = cache is None and uses_flex(config, tokens.device, self.training)
+        windows = {"attention": None, "window": config.window_size}
+        return Context(
+            masks={
+                kind: build_mask(
+                    config, tokens, start, Sight(causal, window, documents, None if causal else real), flex
+                )
+                for kind, window in windows.items()
+                if kind in config.mixers
+            },
+            rope=rope_tables(positions, config.head_size, config.rope_theta) if config.positions == "rope" else None,
+            filters=None if self.filters is None else self.filters.values,
+            real=real,
+            time=None if self.time is None else self.time(time),
+            decoding=cache is not None,
+        )
 
     def initial_values(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Each parameter and buffer with its whole first value, which depends on the seed and its name alone."""
@@ -109,8 +192,13 @@ class Transformer(nn.Module):
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
 
+    def active_parameter_count(self) -> int:
+        """Without the experts that a token is not sent to."""
+        blocks: list[Any] = list(self.blocks)
+        return self.parameter_count() - sum(block.ffn.idle_parameters() for block in blocks)
+
     def flops_per_token(self) -> int:
         """Matrix products of a forward and backward pass over full rows. Recomputation does not count."""
-        weights = sum(p.numel() for p in self.blocks.parameters() if p.ndim > 1) + self.embedding.weight.numel()
-        mixers: list[Any] = [block.mixer for block in self.blocks]
-        return 6 * weights + sum(mixer.mixing_flops(self.max_seq_len) for mixer in mixers)
+        blocks: list[Any] = list(self.blocks)
+        output = 6 * self.role.heads * self.embedding.weight.numel()
+        return output + sum(block.flops_per_token(self.max_seq_len) for block in blocks)

@@ -18,11 +18,12 @@ from llm.model.transformer import OutputLayer
 IGNORE = -100
 # Logits in a chunk. Smaller chunks leave the matrix products short of their full rate.
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+_PROBED_IDS = 256
 
 
 class Scores(NamedTuple):
     total: Tensor  # the weighted sum over tokens, z-loss included; the only field with a gradient
-    nll: Tensor  # [N], 0 where the target is ignored
+    nll: Tensor  # [N], unweighted, and 0 where the target is ignored
     z: Tensor  # [N], the z-loss term, likewise
 
 
@@ -31,18 +32,27 @@ def fused_loss(
     hidden: Tensor,
     targets: Tensor,
     *,
+    weights: Tensor | None = None,
+    current: Tensor | None = None,
     z_loss: float = 0.0,
     chunk: int | None = None,
     compile: bool = False,
 ) -> Scores:
-    """Cross-entropy of `hidden` [..., d] against `targets` [...], summed over those that are not IGNORE."""
+    """Cross-entropy of `hidden` [..., d] against `targets` [...], summed over those that are not IGNORE.
+
+    `weights` [...] scale each token's loss. Given `current` ids [...], the loss is flow matching's generalized KL:
+    1 - p(target) where the current id is the target, and -log p(target) - p(current) elsewhere.
+    """
     hidden, targets, device = hidden.flatten(0, -2), targets.flatten(), hidden.device.type
     if chunk is None:
         chunk = 1 << max(CHUNK_LOGITS.get(device, 2**25) // len(layer.weight), 1).bit_length() - 1
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     settings = _Settings(layer.vocab_size, layer.soft_cap, z_loss, torch.is_grad_enabled())
+    weights = (targets != IGNORE) * (1.0 if weights is None else weights.flatten().float())
+    ids = torch.stack([targets.clamp(min=0), *([] if current is None else [current.flatten()])], dim=1)
     with torch.autocast(device, enabled=False):
-        return Scores(*_Fused.apply(hidden.to(dtype), layer.weight, targets, settings, chunk, compile))
+        total, nll, z = _Fused.apply(hidden.to(dtype), layer.weight, ids, weights, settings, chunk, compile)
+    return Scores(total, nll.where(targets != IGNORE, 0.0), z.where(targets != IGNORE, 0.0))
 
 
 class _Settings(NamedTuple):
@@ -52,43 +62,70 @@ class _Settings(NamedTuple):
     gradients: bool
 
 
-def _score(logits: Tensor, targets: Tensor, settings: _Settings) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Each token's NLL and z-loss, and the gradient of their sum for logits [C, V]. Compiles to one kernel."""
-    ids, cap = torch.arange(logits.shape[1], device=logits.device), settings.soft_cap
+def _terms(chosen: Tensor, lse: Tensor, ids: Tensor, z_loss: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each token's loss and z-loss [C], from the logits `chosen` at `ids` [C, 1 or 2].
+
+    The gradient of their sum for the logits is the softmax times `dense` [C, 1], less `sparse` at `ids`.
+    """
+    loss, sparse = lse - chosen[:, :1], torch.ones_like(lse)
+    if ids.shape[1] == 2:
+        moves, stays = (ids[:, :1] != ids[:, 1:]).float(), (chosen[:, 1:] - lse).exp()
+        loss, sparse = moves * loss + (1 - moves) - stays, torch.cat([moves, stays], dim=1)
+    return loss[:, 0], z_loss * lse[:, 0] ** 2, sparse.sum(dim=1, keepdim=True) + 2 * z_loss * lse, sparse
+
+
+def _score(logits: Tensor, ids: Tensor, settings: _Settings) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Loss, z-loss and gradient for logits [C, V]. Written without scatters, so that it compiles to one kernel."""
+    columns, cap = torch.arange(logits.shape[1], device=logits.device), settings.soft_cap
     capped = cap * torch.tanh(logits.float() / cap) if cap else logits.float()
-    real = capped.masked_fill(ids >= settings.vocab_size, -torch.inf)
+    real = capped.masked_fill(columns >= settings.vocab_size, -torch.inf)
     lse = real.logsumexp(dim=1, keepdim=True)
-    nll, z = (lse - real.gather(1, targets))[:, 0], settings.z_loss * lse[:, 0] ** 2
+    loss, z, dense, sparse = _terms(real.gather(1, ids), lse, ids, settings.z_loss)
     if not settings.gradients:
-        return nll, z, None
-    gradient = (real - lse).exp() * (1 + 2 * settings.z_loss * lse) - (ids == targets).float()
+        return loss, z, None
+    gradient = (real - lse).exp() * dense
+    for at in range(ids.shape[1]):
+        gradient = gradient - (columns == ids[:, at, None]) * sparse[:, at, None]
     if cap:
         gradient = gradient * (1 - (capped / cap) ** 2)
-    return nll, z, gradient.type_as(logits)
+    return loss, z, gradient.type_as(logits)
 
 
-def _score_in_place(logits: Tensor, targets: Tensor, settings: _Settings) -> tuple[Tensor, Tensor, Tensor]:
+def _score_in_place(logits: Tensor, ids: Tensor, settings: _Settings) -> tuple[Tensor, Tensor, Tensor]:
     """`_score` for float32 on a CPU without a cap: one softmax over each row while it is in cache, and no copy."""
     logits[:, settings.vocab_size :] = -torch.inf
-    chosen, peak = logits.gather(1, targets), logits.amax(dim=1, keepdim=True)
-    probabilities = torch.softmax(logits, dim=1, out=logits)
-    # Any id gives lse = logit - log p. The target's p can underflow; the largest never does.
-    p = probabilities.gather(1, targets)
-    lse = chosen - p.log() if p.min() > 1e-30 else peak - probabilities.amax(dim=1, keepdim=True).log()
+    # Any id gives lse = logit - log p, unless its p underflows. The best of a few hundred ids is far from that.
+    probe = logits[:, :_PROBED_IDS].argmax(dim=1, keepdim=True)
+    chosen, probed = logits.gather(1, ids), logits.gather(1, probe)
+    p = torch.softmax(logits, dim=1, out=logits).gather(1, probe)
+    if p.min() < 1e-30:
+        raise _Underflow
+    loss, z, dense, sparse = _terms(chosen, probed - p.log(), ids, settings.z_loss)
     if settings.gradients:
-        if settings.z_loss:
-            probabilities.mul_(1 + 2 * settings.z_loss * lse)
-        probabilities.scatter_add_(1, targets, torch.full_like(p, -1.0))
-    return (lse - chosen)[:, 0], settings.z_loss * lse[:, 0] ** 2, probabilities
+        if settings.z_loss or ids.shape[1] == 2:
+            logits.mul_(dense)
+        logits.scatter_add_(1, ids, -sparse)
+    return loss, z, logits
+
+
+class _Underflow(Exception):
+    """The in-place form cannot score this chunk."""
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, settings: _Settings, chunk: int, compile: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        settings: _Settings,
+        chunk: int,
+        compile: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.dtypes = hidden.dtype, weight.dtype
-        weight, scored, targets = weight.to(hidden.dtype), targets != IGNORE, targets.clamp(min=0)[:, None]
+        ctx.dtypes, ctx.largest = (hidden.dtype, weight.dtype), weights.max().clamp(min=1.0)
+        weight, relative = weight.to(hidden.dtype), (weights / ctx.largest)[:, None]  # at most 1, for float16's sake
         full = hidden.dtype == torch.float32
         score: Any = compiled(_score) if compile else _score
         if full and hidden.is_cpu and not settings.soft_cap:
@@ -100,12 +137,15 @@ class _Fused(torch.autograd.Function):
         for start in range(0, len(hidden), chunk):
             part = slice(start, start + chunk)
             h = hidden[part]
-            nll[part], z[part], gradient = score(torch.mm(h, weight.T, out=logits[: len(h)]), targets[part], settings)
+            try:
+                nll[part], z[part], gradient = score(torch.mm(h, weight.T, out=logits[: len(h)]), ids[part], settings)
+            except _Underflow:
+                nll[part], z[part], gradient = _score(h @ weight.T, ids[part], settings)
             if not settings.gradients:
                 continue
-            # Ignored tokens are zeroed in the [C, d] factors, which saves a pass over [C, V].
-            torch.mm(gradient, weight, out=hidden_grad[part]).mul_(scored[part, None])
-            h = h * scored[part, None]
+            # Tokens are weighted in the [C, d] factors, which saves a pass over [C, V].
+            torch.mm(gradient, weight, out=hidden_grad[part]).mul_(relative[part])
+            h = (h * relative[part]).type_as(h)
             if full:
                 weight_grad.addmm_(gradient.T, h, beta=1 if start else 0)
             elif start:
@@ -114,14 +154,14 @@ class _Fused(torch.autograd.Function):
                 weight_grad.copy_(gradient.T @ h)
         if settings.gradients:
             ctx.gradients = hidden_grad, weight_grad
-        nll, z = nll.where(scored, 0.0), z.where(scored, 0.0)
         ctx.mark_non_differentiable(nll, z)
-        return (nll + z).sum(), nll, z
+        return ((nll + z) * weights).sum(), nll, z
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, factor: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         # Taken off the context, so that autograd can adopt the buffers and need not copy them.
         (hidden_grad, weight_grad), ctx.gradients = ctx.gradients, None
+        factor = factor * ctx.largest
         scaled = hidden_grad.float().mul_(factor).to(ctx.dtypes[0]), weight_grad.mul_(factor).to(ctx.dtypes[1])
-        return *scaled, None, None, None, None
+        return *scaled, None, None, None, None, None

@@ -17,6 +17,7 @@ class Layout:
     device: torch.device
     ranks: Ranks
     mesh: DeviceMesh  # (replicate, shard, tensor)
+    expert_mesh: DeviceMesh | None  # the same ranks as (replicate, shard, expert)
 
     @property
     def data_size(self) -> int:
@@ -35,7 +36,8 @@ class Layout:
         world, (replicas, shards, _) = self.ranks.world, self.mesh.shape
         hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         how = {"ddp": "DDP" if world > 1 else "", "fsdp": "FSDP", "hybrid": f"{replicas} replicas of {shards} shards"}
-        return f"{world} x {hardware}, {how[self.config.strategy]}".rstrip(", ")
+        experts = f"experts over {self.config.expert_degree} ranks" if self.expert_mesh is not None else ""
+        return ", ".join(filter(None, [f"{world} x {hardware}", how[self.config.strategy], experts]))
 
 
 def join(config: ParallelConfig, device: torch.device) -> Layout:
@@ -49,4 +51,10 @@ def join(config: ParallelConfig, device: torch.device) -> Layout:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=NO_TIMEOUT, **alone)  # type: ignore[arg-type]
     replicas, shards = config.degrees(world, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
     mesh = init_device_mesh(device.type, (replicas, shards, 1), mesh_dim_names=("replicate", "shard", "tensor"))
-    return Layout(config, device, Ranks(), mesh)
+    expert_mesh = None
+    if (experts := config.expert_degree) > 1:
+        shape = replicas, shards // experts, experts
+        expert_mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard", "expert"))
+    for group in [*mesh.get_all_groups(), *(expert_mesh.get_all_groups() if expert_mesh is not None else ())]:
+        dist.distributed_c10d._set_pg_timeout(NO_TIMEOUT, group)  # a mesh's groups do not inherit it
+    return Layout(config, device, Ranks(), mesh, expert_mesh)

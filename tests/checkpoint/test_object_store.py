@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import shutil
+import time
 
 import pytest
 
@@ -11,6 +12,7 @@ from dalsegno.inspection import inspect
 from dalsegno.models import load_model
 from llm.errors import UserError
 from llm.stores import open_store
+from llm.stores.remote import RemoteStore
 from tests.harness import ADAM, FSDP, assert_close, assert_identical
 from tests.hooks import At, stop_after, terminate, wait_for_file
 
@@ -93,6 +95,19 @@ def test_training_goes_on_through_an_outage_and_uploads_catch_up(new_run, url, g
     (tmp_path / "two").touch()
     launch.expect(0)
     assert list(run.metrics("lr")) == list(range(1, 13))
+
+
+def slow_the_uploads(state):
+    upload = RemoteStore.upload
+    RemoteStore.upload = lambda *arguments: time.sleep(0.1) or upload(*arguments)
+
+
+def test_a_slow_store_costs_no_checkpoint_that_is_to_be_kept(new_run, url):
+    run = new_run(
+        "save_interval=1ba", "save_keep_every=2", "save_num_checkpoints_to_keep=1", "max_duration=9ba", url=url
+    )
+    assert "is dropped" in run.train(hooks=[At(1, slow_the_uploads)]).output
+    assert run.saved_steps() == [2, 4, 6, 8, 9]
 
 
 def test_a_503_to_one_rank_fails_all_alike_and_the_relaunch_stores_the_last_step(new_run, reference, url, gate):

@@ -55,6 +55,22 @@ def test_a_wrong_value_is_named_by_its_path(override):
     assert list(mistakes(override)) == [override.partition("=")[0]]
 
 
+@pytest.mark.parametrize(
+    ("recipe", "override", "key"),
+    [
+        ("tiny-stu", "data.document_masking=true", "data.document_masking"),
+        ("tiny-flow", "model.init.residual=zero", "model.init.residual"),
+        ("tiny-mtp", "objective.heads=9", "objective.heads"),
+        ("tiny-moe", "model.moe.top_k=9", "model.moe.top_k"),
+        ("tiny-moe", "model.moe.layers=[4]", "model.moe.layers"),
+        ("tiny-stu", "model.mixers=[spectrl]", "model.mixers.0"),
+        ("1b", "parallelism.expert_degree=2", "parallelism.expert_degree"),
+    ],
+)
+def test_a_combination_that_cannot_work_is_refused(recipe, override, key):
+    assert list(mistakes(override, source=recipe)) == [key]
+
+
 def test_a_typo_inside_a_named_source():
     assert "weight" in mistakes("data={sources: {web: {path: a, wieght: 1}}}")["data.sources.web.wieght"]
 

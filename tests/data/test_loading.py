@@ -151,7 +151,7 @@ def test_a_bad_shard_is_named_and_stops_every_rank(new_run, dataset, tmp_path, u
         store.upload(name, dataset / name)
     store.write(key, store.read(key)[:-64] + content) if content else store.delete([key])
     launch = new_run(f"data.path={store.url}", "data.num_workers=2").start(ranks=2)
-    assert launch.codes(timeout=120) == [1, 1]
+    assert set(launch.codes(timeout=120)) in ({1}, {1, 69}) and "Traceback" not in launch.output
     assert f"{key} {fault}" in launch.output
     assert fault in inspect(store.url)["splits"]["train"]["faults"][0]
 

@@ -138,6 +138,8 @@ def test_edited_input_gives_new_shards_and_other_input_needs_overwrite(tmp_path)
     assert stored_documents(tmp_path / "out/train") == ["other"] * 30
     with pytest.raises(UserError, match="--overwrite"):
         prepare([write(tmp_path / "short.jsonl", ["x"])], tmp_path / "out")
+    with pytest.raises(UserError, match="--overwrite"):
+        prepare([tmp_path / "short.jsonl"], tmp_path / "out", part=(1, 2))
     prepare([tmp_path / "short.jsonl"], tmp_path / "out", overwrite=True)
     assert list(shard_bytes(tmp_path / "out")) == ["train/shard.00000.mds"]
     (tmp_path / "out/train/notes.txt").write_text("mine")

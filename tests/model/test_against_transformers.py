@@ -4,7 +4,6 @@ import pytest
 import torch
 import transformers
 
-from llm.config.objective import NextTokenConfig
 from llm.objectives.next_token import NextToken
 from tests.model.nets import batch_of, build, close, scramble_vectors, tokens
 
@@ -47,7 +46,7 @@ def compare(net, theirs, convert):
     weights = convert(dict(net.named_parameters()))
     assert weights.keys() == dict(theirs.named_parameters()).keys()
     theirs.eval().load_state_dict(weights, strict=False)
-    ids, objective = tokens(), NextToken(NextTokenConfig())
+    ids, objective = tokens(), NextToken()
     expected = theirs(ids, labels=ids)
     close(net(ids), expected.logits)
     loss = objective(net, batch_of(objective, ids)).loss
@@ -79,3 +78,28 @@ def test_llama(kind, tied):
         vocab_size=101, num_key_value_heads=2, rope_theta=500.0, rms_norm_eps=1e-5, tie_word_embeddings=tied, **sizes
     )
     compare(scramble_vectors(net), getattr(transformers, f"{kind}ForCausalLM")(config), as_llama)
+
+
+def as_mixtral(ours, names):
+    """transformers 4 has a module for each expert, and 5 stacks them."""
+    theirs, block = {}, "block_sparse_moe" if any("block_sparse_moe" in name for name in names) else "mlp"
+    for layer in range(2):
+        at = f"model.layers.{layer}.{block}"
+        gate, up, down = (ours[f"blocks.{layer}.ffn.experts.{name}"].view(4, 48, 32) for name in ("gate", "up", "down"))
+        theirs[f"{at}.gate.weight"] = ours[f"blocks.{layer}.ffn.router.weight"]
+        if f"{at}.experts.down_proj" in names:
+            theirs |= {f"{at}.experts.gate_up_proj": torch.cat([gate, up], dim=1), f"{at}.experts.down_proj": down.mT}
+        else:
+            matrices = {"w1": gate, "w3": up, "w2": down.mT}
+            theirs |= {f"{at}.experts.{e}.{name}.weight": m[e] for name, m in matrices.items() for e in range(4)}
+    return theirs | as_llama({name: tensor for name, tensor in ours.items() if ".ffn." not in name})
+
+
+def test_mixtral():
+    net = build(n_kv_heads=2, ffn_hidden_size=48, moe={"num_experts": 4, "top_k": 2, "balance": "none"})
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.MixtralConfig(
+        vocab_size=101, num_key_value_heads=2, rope_theta=1e4, num_local_experts=4, **sizes
+    )
+    theirs = transformers.MixtralForCausalLM(config)
+    compare(scramble_vectors(net), theirs, lambda ours: as_mixtral(ours, dict(theirs.named_parameters())))

@@ -7,11 +7,11 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
 from dalsegno.config_file import load_config
-from llm.config.objective import NextTokenConfig
 from llm.model import attention, masks, transformer
 from llm.model.context import Cache
 from llm.model.positions import alibi_slopes, rope_tables, rotate
 from llm.model.transformer import Transformer
+from llm.objectives.build import build_objective
 from llm.objectives.next_token import NextToken
 from llm.parallel.plan import initialize
 from tests.model.nets import batch_of, build, close, scramble_vectors, tokens
@@ -22,6 +22,10 @@ VARIANTS = [
     {"n_kv_heads": 1, "positions": "alibi", "activation": "relu2", "logit_soft_cap": 3.0},
     {"positions": "learned", "norm": "layernorm", "bias": True, "activation": "gelu", "tie_embeddings": True},
     {"positions": "none", "head_dim": 6, "embedding_norm": True},
+    {"attention_soft_cap": 0.5, "n_kv_heads": 2, "output_bias": True},
+    {"mixers": ["window", "attention"], "window_size": 5, "n_kv_heads": 2},
+    {"mixers": ["window"], "window_size": 3, "positions": "alibi", "attention_soft_cap": 0.5},
+    {"mixers": ["window"], "window_size": 14},
 ]
 variants = pytest.mark.parametrize("settings", VARIANTS, ids=lambda settings: "-".join(map(str, settings.values())))
 DOCUMENTS = torch.tensor([[0] * 5 + [1] * 12 + [2] * 7, [0] * 24, [0] + [1] * 23])
@@ -77,7 +81,7 @@ def test_flex_attention_is_given_the_same_mask_and_scores(settings, monkeypatch)
 @pytest.mark.gpu
 @variants
 def test_gpu_kernels_match_the_cpu(settings):
-    objective, results = NextToken(NextTokenConfig()), []
+    objective, results = NextToken(), []
     for device in ("cpu", "cuda"):
         net = build(length=240, **settings | {"head_dim": 16}).to(device)
         batch = batch_of(objective, tokens(length=240)) | {"documents": DOCUMENTS.repeat_interleave(10, dim=1)}
@@ -124,20 +128,66 @@ def test_alibi_slopes():
 
 
 def test_alibi_lowers_scores_by_distance():
-    mask = masks.build_mask(build(positions="alibi").config, tokens(1, 3), 0, None, flex=False).dense
+    mask = masks.build_mask(build(positions="alibi").config, tokens(1, 3), 0, masks.Sight(), flex=False).dense
     assert mask[0, 0].tolist() == [[0, -math.inf, -math.inf], [-0.25, 0, -math.inf], [-0.5, -0.25, 0]]
 
 
-def test_the_flop_formula_matches_a_counted_pass():
-    net, ids = build(n_kv_heads=2), tokens()
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(("length", "cap"), [(50, None), (50, 0.5), (9, None)])
+def test_windowed_attention_matches_the_formula_in_outputs_and_gradients(causal, length, cap):
+    config = build(mixers=["window"], window_size=5, positions="alibi", alibi_scale=0.25, attention_soft_cap=cap).config
+    q, k, v = (part.requires_grad_() for part in torch.randn(3, 2, 4, length, 8, generator=torch.manual_seed(0)))
+    mask = masks.build_mask(config, tokens(2, length), 0, masks.Sight(causal, window=5), flex=False)
+    assert (mask.reach is not None) == (length == 50)
+    ours = (attention._whole if mask.reach is None else attention._in_blocks)(q, k, v, mask, cap, 0.0)
+    back, scores = torch.arange(length)[:, None] - torch.arange(length), q @ k.mT / 8**0.5
+    scores = (cap * torch.tanh(scores / cap) if cap else scores) - 2.0 ** -torch.tensor([4, 6, 8, 10]).view(
+        4, 1, 1
+    ) * back.abs()
+    expected = scores.masked_fill((back > 5) | (back < (0 if causal else -5)), -torch.inf).softmax(dim=-1) @ v
+    close(ours, expected)
+    close(*(torch.autograd.grad(y.sin().sum(), (q, k, v)) for y in (ours, expected)))
+
+
+def test_a_window_costs_work_and_memory_linear_in_length():
+    net, costs = build(length=2048, mixers=["window"], window_size=32, positions="alibi", attention_soft_cap=5.0), []
+    for length in (512, 2048):
+        kept = []
+        with (
+            FlopCounterMode(display=False) as counter,
+            torch.autograd.graph.saved_tensors_hooks(lambda t, kept=kept: kept.append(t.numel()) or t, lambda t: t),
+        ):
+            net(tokens(1, length)).sum().backward()
+        costs.append((counter.get_total_flops(), sum(kept)))
+    assert all(long <= 4 * short for short, long in zip(*costs, strict=True))
+
+
+@pytest.mark.parametrize(("settings", "heads"), [({"n_kv_heads": 2}, 1), ({"moe": {"num_experts": 4, "top_k": 2}}, 2)])
+def test_the_flop_formula_matches_a_counted_pass(settings, heads):
+    net, ids = build(role=transformer.Role(heads), **settings), tokens()
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        net(ids).sum().backward()
+        net(ids, all_heads=True).sum().backward()
     assert counter.get_total_flops() == net.flops_per_token() * ids.numel()
 
 
-@pytest.mark.parametrize(("recipe", "count"), [("125m", 113_044_992), ("1b", 1_179_191_296), ("7b", 7_391_686_656)])
-def test_recipe_sizes(recipe, count):
-    config = load_config(recipe)
+def declared(recipe, *overrides):
+    config = load_config(recipe, overrides)
     with torch.device("meta"):
-        assert Transformer(config.model, config.max_seq_len).parameter_count() == count
-    assert 19 < float(config.max_duration.removesuffix("tok")) / count < 21
+        return Transformer(config.model, config.max_seq_len, build_objective(config.objective, config.model).role)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "active"),
+    [("125m", 113_044_992), ("1b", 1_179_191_296), ("7b", 7_391_686_656), ("moe-1b", 1_181_292_544)],
+)
+def test_recipes_train_on_twenty_tokens_a_parameter(recipe, active):
+    assert declared(recipe).active_parameter_count() == active
+    assert 19 < float(load_config(recipe).max_duration.removesuffix("tok")) / active < 21
+
+
+def test_recipes_at_reference_settings_have_the_published_sizes():
+    assert declared("stu-2.7b", "model.spectral.form=original").parameter_count() == 2_669_514_240
+    assert declared("stu-2.7b").parameter_count() == 2_669_514_240 + 13 * 24 * 1536
+    assert declared("mtp-1b").parameter_count() == 806_168_064
+    assert declared("flow-170m", "model.pad_vocab_to=1").parameter_count() == 169_625_681
+    assert declared("flow-170m").parameter_count() == 169_625_681 + 47 * (2 * 768 + 1)

@@ -30,5 +30,6 @@ def test_start_up_has_a_limit_of_its_own(new_run):
 
 def test_a_dead_rank_ends_the_job_with_its_error(new_run):
     launch = new_run().start(ranks=2, hooks=[At(3, crash, on_rank=1)])
-    assert launch.codes(timeout=90) == [1, 1]
+    assert launch.codes(timeout=90) == [69, 1]
+    assert "lost touch" in launch.output and launch.output.count("Traceback") == 1
     assert "ZeroDivisionError: planted" in launch.output

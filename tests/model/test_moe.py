@@ -1,0 +1,201 @@
+import math
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from llm.config.model import MoEConfig
+from llm.errors import UserError
+from llm.model import backends
+from llm.model.context import Cache, Context
+from llm.model.router import Router
+from llm.objectives.next_token import NextToken
+from tests.harness import ROOT
+from tests.model.nets import batch_of, build, close, tokens
+
+REAL = torch.arange(10) < torch.tensor([[10], [6], [0]])
+needs_grouped = pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="needs a torch with grouped_mm")
+SETTINGS = [
+    {},
+    {"top_k": 1, "activation": "gelu_tanh"},
+    {"scores": "sigmoid", "normalize": False, "shared_experts": 2, "balance": "loss_free"},
+    {"capacity_factor": 0.8, "activation": "relu2"},
+    {"num_experts": 48},  # more than there are assignments, so many get no token
+]
+
+
+def layer_of(**settings):
+    layer = build(moe={"num_experts": 4, "top_k": 2, "hidden_size": 32} | settings).blocks[0].ffn
+    if layer.router.selection_bias is not None:
+        layer.router.selection_bias.copy_(torch.tensor([0.3, 0.0, -0.3, 0.0]))
+    return layer
+
+
+def token_by_token(layer, x):
+    config, experts = layer.router.config, layer.experts
+    capacity = int((config.capacity_factor or 0) * config.top_k * REAL.sum() / config.num_experts) or math.inf
+    served, rows = [0] * config.num_experts, []
+    for token, real in zip(x.flatten(0, 1), REAL.flatten(), strict=True):
+        logits = layer.router.weight @ token
+        scores = logits.softmax(0) if config.scores == "softmax" else logits.sigmoid()
+        bias = 0 if layer.router.selection_bias is None else layer.router.selection_bias
+        chosen = (scores + bias).topk(config.top_k).indices.tolist()
+        scale = scores[chosen].sum() if config.top_k > 1 and config.normalize is None else 1
+        y = torch.zeros_like(token) if layer.shared is None else layer.shared(token, None)[0]
+        for e in chosen if real else ():
+            served[e] += 1
+            own = slice(32 * e, 32 * (e + 1))
+            h = experts.up[own] @ token
+            if experts.gate is not None:
+                h = F.silu(experts.gate[own] @ token) * h
+            else:
+                h = h.relu() ** 2 if config.activation == "relu2" else F.gelu(h, approximate="tanh")
+            y = y + (served[e] <= capacity) * scores[e] / scale * (h @ experts.down[own])
+        rows.append(y)
+    return torch.stack(rows).view_as(x), served, sum(max(count - capacity, 0) for count in served)
+
+
+def compare_with_the_loop(layer, backend):
+    x, layer.experts.backend = torch.randn(3, 10, 32, generator=torch.manual_seed(0), requires_grad=True), backend
+    (ours, routing), (expected, load, dropped) = layer(x, Context({}, real=REAL)), token_by_token(layer, x)
+    close(ours, expected)
+    close(*(torch.autograd.grad(y.sin().mean(dim=1).sum(), [x, *layer.parameters()]) for y in (ours, expected)))
+    assert (routing.load.tolist(), routing.dropped.item()) == (load, dropped)
+    assert (dropped > 0) == (layer.router.config.capacity_factor is not None)
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+@pytest.mark.parametrize(
+    "backend", [backends.sorted_experts, pytest.param(backends.grouped_experts, marks=needs_grouped)]
+)
+def test_each_back_end_matches_a_loop_over_tokens(backend, settings):
+    compare_with_the_loop(layer_of(**settings), backend)
+
+
+@needs_grouped
+def test_a_block_with_the_grouped_back_end_never_reads_a_value_on_the_host():
+    block = build(moe={"num_experts": 4, "top_k": 2, "capacity_factor": 1.0}).blocks[0].to("meta").bfloat16()
+    block.ffn.experts.backend = backends.grouped_experts
+    x = torch.empty(3, 10, 32, device="meta", dtype=torch.bfloat16, requires_grad=True)
+    block.ffn(x, Context({}, real=REAL.to("meta")))[0].square().sum().backward()  # meta tensors have no values to read
+    assert x.grad.shape == x.shape
+
+
+@pytest.fixture
+def megablocks_without_kernels(monkeypatch):
+    """MegaBlocks' own Python, over plain versions of the CUDA and Triton kernels that it calls."""
+    source = ROOT / ".tools/megablocks-0.10.0"
+    if not source.exists():
+        pytest.skip("needs MegaBlocks' source, which `make test` fetches")
+
+    def sort(x, end_bit, values, indices):
+        ranked = x.sort(stable=True)
+        values.copy_(ranked.values), indices.copy_(ranked.indices)
+
+    def gather(x, indices, bin_ids, weights, bins, k):
+        return x[indices // k] * (1 if weights is None else weights[indices, None])
+
+    def scatter(x, indices, bin_ids, weights, bins, k):
+        rows = x * (1 if weights is None else weights[indices, None])
+        return x.new_zeros(len(x) // k, x.shape[1]).index_add(0, indices // k, rows)
+
+    def scatter_wgrad(x, grad, indices, bin_ids, bins, k):
+        return x.new_zeros(len(x)).index_add(0, indices, (x * grad[indices // k]).sum(dim=1))
+
+    def gmm(x, w, sizes, trans_b=False):
+        return torch.cat([rows @ (m.T if trans_b else m) for rows, m in zip(x.split(sizes.tolist()), w, strict=True)])
+
+    cuda = SimpleNamespace(sort=sort, histogram=lambda x, n: x.bincount(minlength=n).int())
+    cuda.inclusive_cumsum = lambda x, dim, out: out.copy_(x.cumsum(dim))
+    stand_ins = {name: mock.MagicMock() for name in ("stk", "stk.ops", "stk.backend", "stk.backend.triton_kernels")}
+    stand_ins["stk.backend.autocast"] = SimpleNamespace(custom_fwd=lambda f: f, custom_bwd=lambda f: f)
+    stand_ins["megablocks.backend.kernels"] = SimpleNamespace(
+        gather=gather, scatter=scatter, scatter_wgrad=scatter_wgrad
+    )
+    stand_ins["grouped_gemm"] = SimpleNamespace(backend=None, ops=SimpleNamespace(gmm=mock.Mock(wraps=gmm)))
+    monkeypatch.syspath_prepend(source)
+    for name, module in (stand_ins | {"megablocks_ops": cuda}).items():
+        monkeypatch.setitem(sys.modules, name, module)
+    yield stand_ins["grouped_gemm"].ops.gmm
+    backends._dmoe_experts.cache_clear()
+    for name in [name for name in sys.modules if name.startswith("megablocks") and name not in stand_ins]:
+        if name != "megablocks_ops":
+            del sys.modules[name]
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_the_megablocks_back_end_through_its_real_layers(megablocks_without_kernels, settings):
+    compare_with_the_loop(layer_of(**settings), backends.megablocks_experts)
+    assert megablocks_without_kernels.call_count in (2, 3)
+    assert not sys.modules["megablocks.layers.moe"].get_load_balancing_loss()
+
+
+def test_the_megablocks_loss_is_megablocks_own(megablocks_without_kernels):
+    from megablocks.layers import arguments, moe
+
+    net, ids, inputs = build(moe={"num_experts": 4, "top_k": 2, "balance": "megablocks"}), tokens(), []
+    for block in net.blocks:
+        block.ffn.router.register_forward_pre_hook(
+            lambda router, x: inputs.append(x[0].flatten(0, 1) @ router.weight.T)
+        )
+    ours = NextToken()(net, batch_of(NextToken(), ids)).terms["balance"]
+    for logits in inputs:
+        moe.save_load_balancing_loss((logits.topk(2).indices.flatten().bincount(minlength=4), logits.softmax(dim=1)))
+    settings = {"moe_num_experts": 4, "moe_top_k": 2, "num_layers": 2, "moe_loss_weight": 0.01, "mlp_impl": "grouped"}
+    close(ours, moe.batched_load_balancing_loss(arguments.Arguments(**settings, device="cpu")), 1e-8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["sorted", pytest.param("grouped", marks=needs_grouped), "megablocks"])
+def test_each_back_end_on_a_gpu(name):
+    if name == "megablocks":
+        pytest.importorskip("megablocks")
+    layer, results = layer_of(num_experts=8).cuda(), []
+    x = torch.randn(4, 100, 32, device="cuda").bfloat16().requires_grad_()
+    for backend, inputs in ((backends.sorted_experts, x.float()), (getattr(backends, f"{name}_experts"), x)):
+        layer.experts.backend = backend
+        y = layer(inputs, Context({}))[0].float()
+        results.append([y, *torch.autograd.grad(y.square().mean(), [x, *layer.parameters()])])
+    for expected, ours in zip(*results, strict=True):
+        assert (ours - expected).float().norm() < 0.02 * expected.float().norm()
+
+
+def test_asking_for_a_missing_back_end_says_how_to_get_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "megablocks.grouped_gemm_util", None)
+    config = build(moe={"num_experts": 4, "top_k": 2, "backend": "megablocks"}).config
+    with pytest.raises(UserError, match=r"pip install .*\[megablocks\]"):
+        backends.choose_backend(config, torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize(("balance", "expected"), [("per_sequence", 2 * 1.4 + 2 * 1.0), ("megablocks", 4 * 1.125)])
+def test_the_balancing_loss_of_a_case_worked_by_hand(balance, expected):
+    """Two experts, top-1. The first row sends both tokens to expert 0, at a mean probability of 0.7: 2 x 0.7.
+
+    The second splits its two: 2 x (0.55 + 0.45) / 2. Together: 2 x (3/4 x 0.625 + 1/4 x 0.375).
+    """
+    router = Router(MoEConfig(num_experts=2, top_k=1, balance=balance, z_loss=1.0), 2, 0.0)
+    router.weight.data = torch.eye(2)
+    first = torch.tensor([[0.8, 0.6, 0.01], [0.9, 0.2, 0.01]])  # the third column is padding
+    _, _, routing = router(torch.stack([first, 1 - first], dim=-1).log() + 3, first > 0.1, dropless=False)
+    assert routing.balance.item() == pytest.approx(expected)
+    assert (routing.load.tolist(), routing.router_z.item()) == ([3, 1], pytest.approx(4 * 3**2))
+
+
+def test_routing_stays_in_float32_and_jitters_only_in_training():
+    router, x = layer_of(jitter=0.5).router.eval(), torch.randn(3, 10, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = router(x, None, False)[0]
+    assert torch.equal(mixed, router(x, None, False)[0])
+    assert not torch.equal(mixed, router.train()(x, None, False)[0])
+
+
+@pytest.mark.parametrize(("placement", "layers"), [({"every": 2}, [0, 2]), ({"layers": [1]}, [1])])
+def test_placement_and_cached_decoding(placement, layers):
+    net, ids, cache = build(n_layers=3, moe={"num_experts": 4, "top_k": 2} | placement), tokens(), Cache(3)
+    logits, routing = net(ids, with_routing=True)
+    assert list(routing) == layers
+    with torch.no_grad():
+        close(torch.cat([net(part, cache=cache) for part in ids.split([5, 1, 18], dim=1)], dim=1), logits)

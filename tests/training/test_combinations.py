@@ -1,0 +1,138 @@
+"""Mixer x feed-forward x objective: all twelve, through the one loop."""
+
+import itertools
+import json
+import math
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from dalsegno.models import load_model
+from llm.data.tokenizer import learn_tokenizer, load_tokenizer
+from llm.errors import UserError
+from llm.eval.judge import Judge, entropy
+from tests.harness import FSDP, assert_close, assert_identical
+from tests.hooks import stop_after
+
+MIXERS = {
+    "attention": (),
+    "spectral": ("model.mixers=[spectral, window]", "model.window_size=4", "model.spectral.num_filters=6",
+                 "model.positions=alibi", "model.attention_soft_cap=5"),
+}  # fmt: skip
+FEED_FORWARDS = {"dense": (), "moe": ("model.moe={num_experts: 4, top_k: 2, hidden_size: 16}",)}
+OBJECTIVES = {
+    "next_token": (),
+    "multi_token": ("objective={name: multi_token, heads: 2}", "model.n_layers=3"),
+    "flow": ("objective={name: flow_matching, cond_dim: 8, sampling_steps: 4, elbo_levels: 1}",),
+}
+SAMPLES = "callbacks.sampling={interval: 4ba, num_samples: 2, max_new_tokens: 5, prompts: ['', the]}"
+PINNED = {"next_token": [0], "multi_token": [0], "flow": [0]}
+
+
+def settings_of(mixer, feed_forward, objective):
+    return (*MIXERS[mixer], *FEED_FORWARDS[feed_forward], *OBJECTIVES[objective])
+
+
+@pytest.mark.parametrize("kinds", list(itertools.product(MIXERS, FEED_FORWARDS, OBJECTIVES)), ids="-".join)
+def test_it_learns_shards_resumes_and_generates(new_run, reference, kinds):
+    alone, settings = reference(*settings_of(*kinds)), (*settings_of(*kinds), FSDP)
+    assert alone.metrics("loss/eval")[6] < alone.metrics("loss/eval")[3]
+    assert alone.metrics("loss/train/total")[6] < alone.metrics("loss/train/total")[1]
+
+    sharded = new_run(*settings, SAMPLES).train(ranks=2)
+    assert_close(sharded, alone)
+    assert list(sharded.metrics("samples/entropy")) == [4, 6]
+    samples = [json.loads(line) for line in sharded.store.read("samples/step-4.jsonl").splitlines()]
+    assert [sample["prompt"] for sample in samples] == ["", "", "the", "the"]
+
+    # Without the samples, which shows too that drawing them leaves training as it is.
+    resumed = new_run(*settings, f"load_path={sharded.folder}/checkpoints/step-2").train(ranks=2)
+    assert_identical(resumed, sharded)
+    text = load_model(resumed.location, "cpu").generate("the", 8)
+    assert text.startswith("the") and len(text) > 3
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_the_loss_curve_is_the_pinned_one(reference, objective):
+    """A refactor reproduces it; a change of the numerics updates it on purpose."""
+    losses = reference(*OBJECTIVES[objective]).metrics("loss/train/total")
+    assert list(losses.values()) == pytest.approx(PINNED[objective], abs=1e-4)
+
+
+def test_the_hardest_combination_in_bf16_with_dropout_resumes_bitwise(new_run):
+    settings = (*settings_of("spectral", "moe", "flow"), "objective.loss=generalized_kl", "objective.source=uniform")
+    settings += (
+        FSDP,
+        "parallelism.expert_degree=2",
+        "precision=amp_bf16",
+        "model.dropout=0.1",
+        "model.output_bias=true",
+    )
+    run = new_run(*settings).train(ranks=2, hooks=stop_after(3), code=75)
+    assert_identical(run.train(ranks=2), new_run(*settings).train(ranks=2))
+    assert not run.metrics("guard/skipped")
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_a_spectral_flow_compiles(new_run, reference):
+    settings = settings_of("spectral", "dense", "flow")
+    assert_close(new_run(*settings, "compile=true").train(), reference(*settings))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kinds", list(itertools.product(MIXERS, FEED_FORWARDS, OBJECTIVES)), ids="-".join)
+def test_on_a_gpu_it_follows_the_cpu(new_run, reference, kinds):
+    settings = (*settings_of(*kinds), "model.head_dim=16")
+    losses = new_run(*settings, "device=gpu", FSDP, SAMPLES).train().metrics("loss/train/total")
+    assert losses == pytest.approx(reference(*settings).metrics("loss/train/total"), rel=0.03)
+
+
+def test_what_each_objective_reports_and_refuses(reference, caplog):
+    plain, multi, flow = (reference(*settings) for settings in OBJECTIVES.values())
+    last = multi.metrics()[-1]
+    assert last["loss/train/head_0"] + last["loss/train/head_1"] == pytest.approx(last["loss/train/total"])
+    assert last["scored_tokens/eval"] == plain.metrics("scored_tokens/eval")[6]
+    assert flow.metrics("elbo/eval") and not flow.metrics("perplexity/eval")
+
+    plain, multi, flow = (load_model(run.location, "cpu") for run in (plain, multi, flow))
+    with caplog.at_level("INFO", "dalsegno"):
+        assert multi.generate("the", 30, speculative=True) == multi.generate("the", 30, temperature=0)
+    assert "drafted tokens" in caplog.text
+    filled = flow.generate("the", 4, suffix=" mat.")
+    assert filled.startswith("the") and filled.endswith(" mat.") and len(filled) > 8
+    for model, options in ((plain, {"speculative": True}), (plain, {"suffix": "a"}), (flow, {"max_new_tokens": 99})):
+        with pytest.raises(UserError):
+            model.generate("the", **options)
+
+
+@pytest.fixture
+def judge(documents, tmp_path):
+    tokenizer = learn_tokenizer("train:280", documents)
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 32, "initializer_range": 0.5}
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=280, eos_token_id=0, bos_token_id=0, **sizes)
+    )
+    model.eval().save_pretrained(tmp_path / "judge")
+    tokenizer.model.save(str(tmp_path / "judge/tokenizer.json"))
+    return str(tmp_path / "judge"), model, tokenizer
+
+
+def test_generative_perplexity_and_entropy(judge):
+    folder, model, tokenizer = judge
+    ids = [*tokenizer.encode("the cat sat"), 0, *tokenizer.encode("a dog")]
+    expected = model(torch.tensor([ids]), labels=torch.tensor([ids])).loss.exp().item()
+    as_bytes = [*b"the cat sat", 256, *b"a dog"]
+    assert len(as_bytes) > len(ids)
+    for sample, own in ((ids, tokenizer), (as_bytes, load_tokenizer("bytes"))):
+        assert Judge(folder).perplexities([sample], own, torch.device("cpu")) == pytest.approx([expected], rel=1e-5)
+    assert entropy([7, 7, 1, 2]) == 1.5
+
+
+def test_the_callback_scores_its_samples_with_the_judge(new_run, judge):
+    run = new_run(f"callbacks.sampling={{interval: 3ba, judge: {judge[0]}}}").train(ranks=2)
+    samples = [json.loads(line) for line in run.store.read("samples/step-6.jsonl").splitlines()]
+    mean = math.fsum(sample["perplexity"] for sample in samples) / 4
+    assert run.metrics("samples/generative_perplexity")[6] == pytest.approx(mean)
+    assert "cannot be loaded" in new_run(f"callbacks.sampling.judge={run.folder}").train(code=2).output

@@ -1,0 +1,26 @@
+# `tiny` with eight experts in each block, and as many active parameters.
+max_seq_len: 128
+max_duration: 600ba
+global_train_batch_size: 16
+
+model:
+  d_model: 128
+  n_layers: 4
+  n_heads: 4
+  activation: relu2
+  qk_norm: true
+  init: {std: fan_in, embedding_std: 1.0, residual: zero}
+  moe: {num_experts: 8, top_k: 2, hidden_size: 256}
+
+data:
+  path: python-stdlib
+  prepare: {tokenizer: "train:4096", val_fraction: 0.03}
+
+optimizer: {name: adamw, lr: 4e-3}
+scheduler: {name: wsd, t_warmup: 0.03dur, t_decay: 0.5dur}
+
+eval_first: true
+eval_interval: 200ba
+eval_subset_num_batches: 32
+console_log_interval: 50ba
+save_interval: 200ba

@@ -1,0 +1,29 @@
+# `tiny` with spectral layers in turn with sliding-window attention.
+max_seq_len: 128
+max_duration: 600ba
+global_train_batch_size: 16
+
+model:
+  d_model: 128
+  n_layers: 4
+  n_heads: 4
+  activation: relu2
+  qk_norm: true
+  init: {std: fan_in, embedding_std: 1.0, residual: zero}
+  mixers: [spectral, window]
+  window_size: 32
+  positions: alibi
+  spectral: {num_filters: 16}
+
+data:
+  path: python-stdlib
+  prepare: {tokenizer: "train:4096", val_fraction: 0.03}
+
+optimizer: {name: adamw, lr: 4e-3}
+scheduler: {name: wsd, t_warmup: 0.03dur, t_decay: 0.5dur}
+
+eval_first: true
+eval_interval: 200ba
+eval_subset_num_batches: 32
+console_log_interval: 50ba
+save_interval: 200ba
