@@ -39,7 +39,7 @@ $(UV):
 
 .venv/.installed: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python "$(VENV_PYTHON)" .venv
-	$(UV) pip install --quiet --python .venv --constraints constraints.txt --editable ".[dev]"
+	$(UV) pip install --quiet --compile-bytecode --python .venv --constraints constraints.txt --editable ".[dev]"
 	touch $@
 
 # MegaBlocks' Python source alone, unbuilt: a test runs it with stand-ins for its CUDA kernels.
@@ -54,6 +54,6 @@ $(UV):
 	printf 'torch==$(CURRENT_TORCH)\ntorchvision==$(CURRENT_TORCHVISION)\ntransformers>=5,<6\n' > .venv-current/overrides.txt
 	grep -Ev '^(torch|torchvision|triton|transformers|tokenizers|huggingface-hub|nvidia-.*)==' constraints.txt \
 		> .venv-current/constraints.txt
-	$(UV) pip install --quiet --python .venv-current --overrides .venv-current/overrides.txt \
+	$(UV) pip install --quiet --compile-bytecode --python .venv-current --overrides .venv-current/overrides.txt \
 		--constraints .venv-current/constraints.txt --editable ".[dev]"
 	touch $@

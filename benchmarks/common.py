@@ -34,7 +34,11 @@ def foundry_python() -> Path:
         note(f"Installing {FOUNDRY} into {folder}")
         uv = shutil.which("uv", path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
         subprocess.run([sys.executable, "-m", "venv", *["--without-pip"] * bool(uv), folder], check=True)
-        install = [uv, "pip", "install", "--python", str(python)] if uv else [str(python), "-m", "pip", "install"]
+        install = (
+            [uv, "pip", "install", "--compile-bytecode", "--python", str(python)]
+            if uv
+            else [str(python), "-m", "pip", "install"]
+        )
         subprocess.run([*install, "--quiet", FOUNDRY, *FOUNDRY_NEEDS], check=True, stdout=sys.stderr)
         done.touch()
     return python

@@ -1,5 +1,6 @@
 """The `dalsegno` command. Each subcommand imports what it needs, so that help and mistakes come at once."""
 
+import gc
 import sys
 from typing import Annotated, Any
 
@@ -103,6 +104,7 @@ def prepare(
     if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
         raise UserError(f"--part {part}: give I/N with I from 1 to N, as in 2/8.")
     job = Job(inputs, seq_len, settings, val or (), (int(index), int(count)), out=out)
+    gc.freeze()  # reading makes many small objects, and each collection would walk through all that is imported
     columns = (*Progress.get_default_columns(), DownloadColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("Tokenizing", total=None)

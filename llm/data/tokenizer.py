@@ -65,8 +65,11 @@ class Tokenizer:
         model = tokenizers.Tokenizer.from_buffer(serialized)
         return cls(model, description["name"], description["eos_id"], description["bos_id"])
 
-    def copy(self) -> "Tokenizer":
-        return Tokenizer(tokenizers.Tokenizer.from_buffer(self.serialized), self.name, self.eos_id, self.bos_id)
+    def bare_copy(self) -> tokenizers.Tokenizer:
+        """For ids alone: without the last stage, which only adds special tokens and trims offsets."""
+        model = Tokenizer(tokenizers.Tokenizer.from_buffer(self.serialized), self.name, None).model
+        model.post_processor = None
+        return model
 
     def encode(self, text: str) -> list[int]:
         """No special token is added."""
@@ -140,9 +143,9 @@ def _from_hub(name: str) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-    def fetch(file: str) -> Path | None:
+    def fetch(file: str, revision: str | None = None) -> Path | None:
         try:
-            return Path(hf_hub_download(name, file)).parent
+            return Path(hf_hub_download(name, file, revision=revision)).parent
         except EntryNotFoundError as error:
             if isinstance(error, LocalEntryNotFoundError) and file == "tokenizer.json":
                 raise
@@ -154,8 +157,8 @@ def _from_hub(name: str) -> Path:
             return Path(
                 snapshot_download(name, allow_patterns=["*token*", "*vocab*", "merges.txt", "*.model", "config.json"])
             )
-        fetch("tokenizer_config.json")
-        fetch("config.json")
+        for file in ("tokenizer_config.json", "config.json"):
+            fetch(file, revision=folder.name)  # of the same commit, which the cache can answer for by itself
         return folder
     except Exception as error:  # The hub's client raises unrelated types for names, rights and networks.
         raise UserError(

@@ -28,7 +28,11 @@ OBJECTIVES = {
     "flow": ("objective={name: flow_matching, cond_dim: 8, sampling_steps: 4, elbo_levels: 1}",),
 }
 SAMPLES = "callbacks.sampling={interval: 4ba, num_samples: 2, max_new_tokens: 5, prompts: ['', the]}"
-PINNED = {"next_token": [0], "multi_token": [0], "flow": [0]}
+PINNED = {
+    "next_token": [6.11965, 5.85325, 5.53108, 5.35008, 4.9571, 4.65453],
+    "multi_token": [12.00574, 11.56093, 11.21837, 10.7784, 10.06272, 9.8585],
+    "flow": [6.43158, 6.06417, 5.67622, 5.12342, 4.79705, 4.70995],
+}
 
 
 def settings_of(mixer, feed_forward, objective):
