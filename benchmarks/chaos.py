@@ -113,7 +113,7 @@ class Job:
             return False
         pattern = f"checkpoints/step-{ids[-1][1]}/*.a{ids[-1][0]}.safetensors"
         keys, paths = [key for key in files if Path(key).match(pattern)], list(self.cache.glob(f"runs/*/*/{pattern}"))
-        name = rng.choice(sorted({Path(file).name for file in (*keys, *paths)}))
+        name = rng.choice(sorted({path.name for path in (*map(Path, keys), *paths)}))
         damage = rng.choice([lambda data: data[: len(data) // 2], lambda data: data[:-64] + b"\1" * 64])
         for key in (key for key in keys if key.endswith(name)):
             self.s3.put_object(Bucket=BUCKET, Key=f"{self.name}/{key}", Body=damage(files[key]))

@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,7 +64,7 @@ def measure(command: Sequence[Any], log: Path, **environment: str) -> Cost:
     return Cost(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9, output)
 
 
-def median_seconds(work: dict[str, Callable[[], object]], rounds: int, gpu: bool = False) -> dict[str, float]:
+def median_seconds(work: Mapping[str, Callable[[], object]], rounds: int, gpu: bool = False) -> dict[str, float]:
     """The pieces of work take turns, after two rounds to warm up."""
     import torch
 

@@ -8,10 +8,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
+
 from benchmarks.common import Cost, foundry_python, measure, note, parser
 from dalsegno.printing import show
 from llm.data.inputs import DEMO_CORPUS, find_inputs
-from llm.data.tokenizer import END_OF_TEXT, load_tokenizer
+from llm.data.tokenizer import END_OF_TEXT
 
 TOKENIZER, LENGTH = "openai-community/gpt2", 2048
 TOKENIZERS_ALONE = """
@@ -23,7 +25,7 @@ print(sum(len(e.ids) for at in range(0, len(texts), 512) for e in model.encode_b
 FOUNDRY = f"""
 import sys
 from llmfoundry.command_utils import convert_dataset_json_from_args as convert
-convert(sys.argv[1], sys.argv[2], None, {LENGTH}, "train", "{TOKENIZER}", eos_text="{END_OF_TEXT}")
+convert(sys.argv[1], sys.argv[2], None, {LENGTH}, "train", sys.argv[3], eos_text="{END_OF_TEXT}")
 """
 
 
@@ -59,18 +61,21 @@ def main() -> None:
         small, large, log = folder / "small.jsonl", folder / "large.jsonl", folder / "log"
         write_corpus(small, lines, arguments.megabytes * 1e6)
         write_corpus(large, lines, 10 * small.stat().st_size)
-        (folder / "tokenizer.json").write_bytes(load_tokenizer(TOKENIZER).serialized)
+        # All three load it from disk, so that no network is timed.
+        tokenizer = Path(hf_hub_download(TOKENIZER, "tokenizer.json")).parent
+        for file in ("config.json", "tokenizer_config.json", "vocab.json", "merges.txt"):
+            hf_hub_download(TOKENIZER, file)
 
         def ours(corpus: Path) -> Cost:
-            command = ["dalsegno", "prepare", corpus, "--out", corpus.with_suffix(""), "--tokenizer", TOKENIZER]
+            command = ["dalsegno", "prepare", corpus, "--out", corpus.with_suffix(""), "--tokenizer", tokenizer]
             return measure([sys.executable, "-m", *command, "--seq-len", LENGTH, "--overwrite", "--json"], log)
 
-        note("Timing dalsegno and tokenizers, three times each")
-        alone_command = [sys.executable, "-c", TOKENIZERS_ALONE, small, folder / "tokenizer.json"]
-        own, alone = zip(*((ours(small), measure(alone_command, log)) for _ in range(3)), strict=True)
+        note("Timing dalsegno and tokenizers, five times each")
+        alone_command = [sys.executable, "-c", TOKENIZERS_ALONE, small, tokenizer / "tokenizer.json"]
+        own, alone = zip(*((ours(small), measure(alone_command, log)) for _ in range(5)), strict=True)
         seconds, alone_seconds = (statistics.median(cost.seconds for cost in costs) for costs in (own, alone))
         note("Timing llm-foundry")
-        command = [foundry_python(), "-c", FOUNDRY, small, folder / "foundry"]
+        command = [foundry_python(), "-c", FOUNDRY, small, folder / "foundry", tokenizer]
         foundry = measure(command, log, HF_DATASETS_CACHE=str(folder / "cache"), HF_DATASETS_OFFLINE="1")
         note("Timing ten times the input")
         tenfold, tokens = ours(large), json.loads(own[0].output)["tokens"]

@@ -34,7 +34,7 @@ class Encoder:
         self.dtype = np.dtype("uint16" if self.vocab_size <= 2**16 else "uint32")
         self._before = np.array([tokenizer.bos_id] * config.bos, self.dtype)
         self._after = np.array([tokenizer.eos_id] * config.eos, self.dtype)
-        self._own = threading.local()
+        self._own, self._unclaimed = threading.local(), [tokenizer.model]
 
     def encode_all(self, records: Iterable[tuple[Tag, Content]], workers: int) -> Iterator[list[tuple[Tag, Encoded]]]:
         """Batches of results. Threads suffice: the tokenizer releases the interpreter's lock."""
@@ -43,7 +43,7 @@ class Encoder:
             for batch in _batches(records):
                 running.append(pool.submit(lambda items: [(tag, self.encode(item)) for tag, item in items], batch))
                 # A bad record may end the job, and the next could take long to find.
-                while len(running) > (0 if isinstance(batch[-1][1], Bad) else 2 * workers):
+                while len(running) > (0 if isinstance(batch[-1][1], Bad) else 8 * workers):
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
@@ -74,8 +74,11 @@ class Encoder:
         return None
 
     def _ids(self, text: str) -> list[int]:
-        if not hasattr(self._own, "model"):
-            self._own.model = self.tokenizer.bare_copy()  # threads that share one queue at its word cache
+        if not hasattr(self._own, "model"):  # threads that share one queue at its word cache
+            try:
+                self._own.model = self._unclaimed.pop()
+            except IndexError:
+                self._own.model = self.tokenizer.copy().model
         return self._own.model.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def _pieces(self, text: str) -> Iterator[np.ndarray]:

@@ -65,11 +65,8 @@ class Tokenizer:
         model = tokenizers.Tokenizer.from_buffer(serialized)
         return cls(model, description["name"], description["eos_id"], description["bos_id"])
 
-    def bare_copy(self) -> tokenizers.Tokenizer:
-        """For ids alone: without the last stage, which only adds special tokens and trims offsets."""
-        model = Tokenizer(tokenizers.Tokenizer.from_buffer(self.serialized), self.name, None).model
-        model.post_processor = None
-        return model
+    def copy(self) -> "Tokenizer":
+        return Tokenizer.restore(self.serialized, self.describe())
 
     def encode(self, text: str) -> list[int]:
         """No special token is added."""
