@@ -1,5 +1,6 @@
 """What a person is told, and what libraries are kept from telling."""
 
+import io
 import logging
 import os
 import sys
@@ -25,6 +26,9 @@ class _Printer(logging.Handler):
 
 
 def start(stream: str = "stderr", quiet: bool = False) -> None:
+    for output in (sys.stdout, sys.stderr):
+        if isinstance(output, io.TextIOWrapper):
+            output.reconfigure(errors="backslashreplace")  # samples hold any character, whatever the locale
     log.handlers, log.propagate = [_Printer(stream)], False
     log.setLevel(logging.ERROR if quiet else logging.INFO)
     for name, value in (

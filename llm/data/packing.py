@@ -31,7 +31,7 @@ class Packer:
         self.threshold = 0.0  # a document whose hash, as a fraction, is below this goes to validation
         self.lowest, self.highest = 1.0, 0.0
         self.done = (0, 0)  # the next file, and the next record in it
-        self.tokens_in = self.skipped = 0
+        self.tokens_in = self.skipped = self.empty = 0
         self._noted_shards = 0
 
     def add(self, encoded: Encoded, place: str, validation: bool) -> None:
@@ -47,6 +47,7 @@ class Packer:
         self.lowest, self.highest = min(self.lowest, level), max(self.highest, level)
         writer = self.writers["val" if validation or level < self.threshold else "train"]
         self.tokens_in += len(ids)
+        self.empty += len(ids) <= self.config.eos + self.config.bos
         writer.documents += 1
         if isinstance(encoded, Example):
             writer.add_example(*encoded)
@@ -99,4 +100,4 @@ class Packer:
             writer.close()
 
 
-_KEPT = ("key", "threshold", "lowest", "highest", "done", "tokens_in", "skipped")
+_KEPT = ("key", "threshold", "lowest", "highest", "done", "tokens_in", "skipped", "empty")

@@ -93,6 +93,8 @@ def _complete(job: Job, packer: Packer, tokenizer: Tokenizer) -> None:
         raise RunError(f"{packer.tokens_in:,} tokens were read and {written:,} written. This is a bug in dalsegno.")
     if not packer.writers["train"].tokens:
         raise UserError("Every document went to validation. Lower --val-fraction, or use fewer parts.")
+    if packer.empty:
+        log.warning(f"Empty documents are kept, as their special tokens alone: {packer.empty:,}.")
     present = [name for name in ("val", "train") if packer.writers[name].tokens]
     for writer in (packer.writers[name] for name in present):
         about = {

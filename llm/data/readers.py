@@ -191,7 +191,8 @@ def _csv(text: io.TextIOWrapper, name: str, limit: int) -> Rows:
                 raise UserError(f"{name}, line {skipped + 1 + number}: {line.reason}.")
             yield line
 
-    reader, line = csv.reader(lines(), delimiter=delimiter, strict=True), skipped + 1
+    spaced = first.count(delimiter) == first.count(f"{delimiter} ") > 0  # as in "id, text"
+    reader, line = csv.reader(lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True), skipped + 1
     try:
         header = next(reader, [])
         named = [cell.strip().lower() for cell in header if cell.strip()]

@@ -94,7 +94,8 @@ def choose_fields(sample: Sequence[Any], config: PrepareConfig, file: str, any_n
 
     def refuse(problem: str) -> UserError:
         shown = ", ".join(repr(name[:40]) for name in names[:20])
-        return UserError(f"{file} {problem}. Its fields are {shown}; choose one with --text-field.")
+        header = "" if any_name else " The first row must be the header."
+        return UserError(f"{file} {problem}. Its fields are {shown}; choose one with --text-field.{header}")
 
     if asked := [name for name in (config.text_field, config.prompt_field, config.response_field) if name]:
         if missing := [name for name in asked if not find(name)]:

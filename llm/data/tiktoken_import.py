@@ -34,6 +34,8 @@ def from_tiktoken(name: str) -> tokenizers.Tokenizer:
         if token[:cut] in ranks and token[cut:] in ranks
     ]
     vocabulary = {spell(token): rank for token, rank in ranks.items()} | encoding._special_tokens
+    unused = set(range(encoding.n_vocab)) - set(vocabulary.values())  # `tokenizers` complains of gaps, on stdout
+    vocabulary |= {f"<|unused {index}|>": index for index in unused}
     model = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
     # In the regex dialect of `tokenizers`, {1,3}+ repeats and is not possessive, and $ ends any line.
     pattern = tokenizers.Regex(encoding._pat_str.replace("{1,3}+", "{1,3}").replace("$", r"\z"))

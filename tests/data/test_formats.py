@@ -73,6 +73,9 @@ FILES = {
     "a.json.ZST": b"".join(pyarrow.compress(half, "zstd", asbytes=True) for half in JSONL.encode().partition(b"last")),
     "a.csv": as_csv().encode(),
     "excel.csv": ("sep=;\r\n" + as_csv(delimiter=";") + ";\r\n\r\n").encode("utf-8-sig"),
+    "spaced.csv": (
+        "id, text\n" + "".join(f'{i}, "{t.replace(chr(34), 2 * chr(34))}"\n' for i, t in enumerate(TEXTS))
+    ).encode(),
     "a.tsv": as_csv(delimiter="\t").encode("utf-16"),
     "a.parquet": PARQUET,
     "a.parquet.gz": gzip.compress(PARQUET),

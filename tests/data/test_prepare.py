@@ -193,7 +193,7 @@ def test_a_learned_tokenizer_round_trips_and_can_be_reused(corpus, documents, tm
     assert shard_bytes(tmp_path / "a") == shard_bytes(tmp_path / "b")
 
 
-def test_a_tiktoken_encoding_keeps_its_ids(documents, monkeypatch):
+def test_a_tiktoken_encoding_keeps_its_ids(documents, monkeypatch, capfd):
     tiktoken = pytest.importorskip("tiktoken")
     from tiktoken_ext.openai_public import r50k_pat_str
 
@@ -205,7 +205,8 @@ def test_a_tiktoken_encoding_keeps_its_ids(documents, monkeypatch):
     monkeypatch.setattr(tiktoken, "list_encoding_names", lambda: ["x1k_base"])
     monkeypatch.setattr(tiktoken, "get_encoding", lambda name: encoding)
     tokenizer, text = load_tokenizer("x1k_base"), "  \n\n  ".join(documents) + "<|endoftext|>"
-    assert (tokenizer.encode(text), tokenizer.eos_id) == (encoding.encode_ordinary(text), 270)
+    assert (tokenizer.copy().encode(text), tokenizer.eos_id) == (encoding.encode_ordinary(text), 270)
+    assert not capfd.readouterr().out
 
 
 @pytest.mark.parametrize("prefix", [False, True])
