@@ -16,8 +16,9 @@ from llm.model.masks import compiled
 from llm.model.transformer import OutputLayer
 
 IGNORE = -100
-# Logits in a chunk. Smaller chunks leave the matrix products short of their full rate.
-CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+# Logits in a chunk. Smaller chunks leave the matrix products short of their full rate. A GPU takes more only when
+# the loss is compiled, since otherwise each operation on a chunk makes a float32 copy of it.
+CHUNK_LOGITS = {False: 2**25, True: 2**28}
 _PROBED_IDS = 256
 
 
@@ -45,7 +46,7 @@ def fused_loss(
     """
     hidden, targets, device = hidden.flatten(0, -2), targets.flatten(), hidden.device.type
     if chunk is None:
-        chunk = 1 << max(CHUNK_LOGITS.get(device, 2**25) // len(layer.weight), 1).bit_length() - 1
+        chunk = 1 << max(CHUNK_LOGITS[device == "cuda" and compile] // len(layer.weight), 1).bit_length() - 1
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     settings = _Settings(layer.vocab_size, layer.soft_cap, z_loss, torch.is_grad_enabled())
     weights = (targets != IGNORE) * (1.0 if weights is None else weights.flatten().float())
