@@ -30,7 +30,7 @@ class MoEConfig(Section):
     jitter: Probability = 0.0
     capacity_factor: PositiveFloat | None = None
     balance: Literal["per_sequence", "megablocks", "loss_free", "none"] = "per_sequence"
-    balance_weight: NonNegativeFloat = 0.01
+    balance_weight: NonNegativeFloat = 0.1
     bias_step: PositiveFloat = 1e-3
     z_loss: NonNegativeFloat = 0.0
     backend: Literal["auto", "sorted", "grouped", "megablocks"] = "auto"

@@ -136,7 +136,8 @@ def test_the_megablocks_back_end_through_its_real_layers(megablocks_without_kern
 def test_the_megablocks_loss_is_megablocks_own(megablocks_without_kernels):
     from megablocks.layers import arguments, moe
 
-    net, ids, inputs = build(moe={"num_experts": 4, "top_k": 2, "balance": "megablocks"}), tokens(), []
+    net = build(moe={"num_experts": 4, "top_k": 2, "balance": "megablocks", "balance_weight": 0.01})
+    ids, inputs = tokens(), []
     for block in net.blocks:
         block.ffn.router.register_forward_pre_hook(
             lambda router, x: inputs.append(x[0].flatten(0, 1) @ router.weight.T)
