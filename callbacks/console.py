@@ -3,6 +3,7 @@
 import collections
 import datetime
 import logging
+import re
 import statistics
 import sys
 from typing import Any
@@ -30,14 +31,14 @@ class Console(LoggerDestination):
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         self._latest |= metrics
-        for name in (key.removeprefix("loss/") for key in metrics if key.startswith("loss/eval")):
+        for name in (key.removeprefix("loss/") for key in metrics if re.match(r"loss/(average/[^/]+/)?eval", key)):
             shown = {"loss": ".4f", "perplexity": ",.2f", "elbo": ",.2f", "bits_per_byte": ".4f"}
             parts = [
                 f"{k.replace('_', ' ')} {metrics[f'{k}/{name}']:{f}}"
                 for k, f in shown.items()
                 if f"{k}/{name}" in metrics
             ]
-            log.info(f"step {step}  validation{name.removeprefix('eval').replace('/', ' ')}: {', '.join(parts)}")
+            log.info(f"step {step}  {name.replace('eval', 'validation', 1).replace('/', ' ')}: {', '.join(parts)}")
 
     def batch_end(self, state: State, logger: Logger) -> None:
         step, total = int(state.timestamp.batch), state.max_duration.value

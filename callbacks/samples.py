@@ -15,7 +15,7 @@ from llm.errors import RunError, UserError
 from llm.eval.generate import Sampling
 from llm.eval.judge import entropy, load_judge
 from llm.eval.writer import Writer
-from llm.parallel.plan import reshard
+from llm.optim.averages import Weights
 from llm.parallel.ranks import Ranks
 from llm.seeds import derive_seed
 from llm.stores import Store
@@ -32,12 +32,13 @@ class Samples(Callback):
         every: int,
         writer: Writer,
         model: LanguageModel,
+        weights: Weights,
         store: Store,
         ranks: Ranks,
         seed: int,
     ) -> None:
         self.config, self.every, self.writer, self.model = config, every, writer, model
-        self.store, self.ranks, self.seed = store, ranks, seed
+        self.weights, self.store, self.ranks, self.seed = weights, store, ranks, seed
         self.unsent: dict[str, str] = {}  # what the store has not yet taken; it travels in checkpoints
         self.prompts = [writer.tokenizer.encode(prompt) for prompt in config.prompts]
         needed = max(map(len, self.prompts)) + (config.max_new_tokens or 1)
@@ -54,7 +55,7 @@ class Samples(Callback):
             return
         sampling = Sampling(config.temperature, config.top_k, config.top_p, self.writer.tokenizer.vocab_size)
         samples = []
-        with model_eval_mode(self.model), self.model.autocast(net.embedding.weight.device):
+        with self.weights.using(None), model_eval_mode(self.model), self.model.autocast(net.embedding.weight.device):
             for number, prompt in enumerate(self.prompts):
                 count, seed = (
                     config.max_new_tokens or net.max_seq_len - len(prompt),
@@ -63,7 +64,6 @@ class Samples(Callback):
                 samples += [
                     (prompt, new) for new in self.writer.sample(prompt, count, config.num_samples, sampling, seed)
                 ]
-        reshard(net)
         if self.ranks.rank == 0:
             self._record(step, samples, logger)
 

@@ -18,13 +18,18 @@ class Validation(Callback):
         self._sums[state.dataloader_label] = sums + self._sums.get(state.dataloader_label, 0)
 
     def eval_after_all(self, state: State, logger: Logger) -> None:
-        sums, self._sums = self._sums, {}
-        sets = {"eval": torch.stack(list(sums.values())).sum(dim=0)}
-        sets |= {f"eval/{name}": own for name, own in sums.items() if len(sums) > 1}
+        by_weights: dict[str, dict[str, torch.Tensor]] = {}
+        for label, sums in self._sums.items():
+            weights, slash, name = label.rpartition("/")  # nothing for the live ones, or `average/<name>`
+            by_weights.setdefault(f"{weights}{slash}eval", {})[name] = sums
+        self._sums, sets = {}, {}
+        for key, own in by_weights.items():
+            sets[key] = torch.stack(list(own.values())).sum(dim=0)
+            sets |= {f"{key}/{name}": sums for name, sums in own.items() if len(own) > 1}
         metrics = {
             f"{metric}/{name}": value
-            for name, own in sets.items()
-            for metric, value in Totals(*self.ranks.sum(own.tolist())).metrics().items()
+            for name, sums in sets.items()
+            for metric, value in Totals(*self.ranks.sum(sums.tolist())).metrics().items()
         }
         self.status.validated_step, self.status.val_loss = int(state.timestamp.batch), metrics.get("loss/eval")
         logger.log_metrics(metrics)

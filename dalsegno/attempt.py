@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 
 import yaml
 from composer import Callback, State
-from torch import Tensor
 
 from callbacks.checkpointer import Checkpointer
 from callbacks.console import Console
@@ -20,9 +19,10 @@ from dalsegno.trainer import assemble, core_callbacks, timestamp_from_json, time
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.retention import Ledger, Retention
 from llm.checkpoint.saver import Saver, SmallFiles
-from llm.checkpoint.state import model_tensors, optimizer_tensors
+from llm.checkpoint.state import training_tensors
 from llm.config.base import parse_time, seconds
 from llm.eval.writer import Writer
+from llm.optim.averages import Weights
 from llm.optim.build import build_optimizer
 from llm.step import StepStatus
 
@@ -38,8 +38,9 @@ class Attempt:
         self.folder.claim(check_access=config.save_folder is not None)  # if not, it is a temporary one on rank 0
 
         self.model = setup.build_model()
-        self.optimizer = build_optimizer(config.optimizer, self.model.net)
-        self.start = start = restore(setup, self.folder, self.model.net, self.optimizer)
+        self.optimizer = build_optimizer(config.optimizer, self.model.net, setup.layout)
+        self.weights = Weights(self.model.net, self.optimizer, setup.new_averages())
+        self.start = start = restore(setup, self.folder, self.model.net, self.weights)
         self.folder.note_start(
             start.step, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False), start.metrics
         )
@@ -48,13 +49,17 @@ class Attempt:
         retention = Retention(config.save_num_checkpoints_to_keep, config.save_keep_best)
         self.saver = Saver(self.folder, Ledger(self.folder, retention, start.history))
         self.checkpointer = self._build_checkpointer()
-        self.callbacks = [*core_callbacks(setup, self.model, self.status), *self._build_sampler(), *extra_callbacks]
+        self.callbacks = [
+            *core_callbacks(setup, self.model, self.weights, self.status),
+            *self._build_sampler(),
+            *extra_callbacks,
+        ]
         self.callbacks += [self.checkpointer] if config.save_folder else []
         loggers = []
         if ranks.rank == 0:
             self.metrics = MetricsFile(self.folder.disk.local_path("metrics.jsonl"), start.metrics, start.step)
             loggers = [self.metrics, Console(setup.clock.steps(config.console_log_interval))]
-        self.trainer = assemble(setup, self.model, self.optimizer, self.callbacks, loggers, start.step)
+        self.trainer = assemble(setup, self.model, self.weights, self.callbacks, loggers, start.step)
         self._restore_progress(start)
 
     @property
@@ -89,7 +94,7 @@ class Attempt:
         return Checkpointer(
             self.saver,
             self.status,
-            self._tensors,
+            lambda: training_tensors(self.weights),
             self._small_files,
             every_steps=self.setup.clock.steps(interval) if interval and not timed else None,
             every_seconds=seconds(interval) if interval and timed else None,
@@ -102,16 +107,13 @@ class Attempt:
             return []
         writer = Writer(self.model.net, config.objective, self.setup.data.tokenizer)
         every = self.setup.clock.steps(chosen.interval)
-        return [Samples(chosen, every, writer, self.model, self.folder.store, ranks, config.seed)]
+        return [Samples(chosen, every, writer, self.model, self.weights, self.folder.store, ranks, config.seed)]
 
     def _named_callbacks(self) -> dict[str, Callback]:
         """By class, with a count where one class occurs more than once."""
         names = [type(callback).__name__ for callback in self.callbacks]
         numbers = [names[:index].count(name) for index, name in enumerate(names)]
         return {f"{name}-{n}" if n else name: c for name, n, c in zip(names, numbers, self.callbacks, strict=True)}
-
-    def _tensors(self) -> dict[str, Tensor]:
-        return model_tensors(self.model.net) | optimizer_tensors(self.model.net, self.optimizer)
 
     def _small_files(self, state: State) -> SmallFiles:
         if self.folder.ranks.rank:

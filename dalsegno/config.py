@@ -41,6 +41,7 @@ class RunConfig(Section):
     autoresume: bool = True
     load_path: str | None = None
     load_weights_only: bool = False
+    load_average: Name | None = None
 
     time_limit: WallTime | None = None
     store_timeout: WallTime = "10m"
@@ -61,6 +62,9 @@ class RunConfig(Section):
         if not isinstance(values, dict):
             return values
         values = {"save_folder": f"runs/{values.get('run_name')}", **values}
+        optimizer, scheduler = values.get("optimizer"), values.get("scheduler", {})
+        if isinstance(optimizer, dict) and optimizer.get("name") == "schedule_free" and isinstance(scheduler, dict):
+            values["scheduler"] = {"name": "constant", **scheduler}
         for key in ("objective", "optimizer", "scheduler"):
             if isinstance(values.get(key), dict):
                 values[key] = {"name": cls.model_fields[key].default.name, **values[key]}
@@ -73,6 +77,7 @@ class RunConfig(Section):
             (keep == -1 or keep > 0, "save_num_checkpoints_to_keep", "must be 1 or more, or -1 for all"),
             (subset == -1 or subset > 0, "eval_subset_num_batches", "must be 1 or more, or -1 for all"),
             (self.load_path or not self.load_weights_only, "load_weights_only", "needs load_path"),
+            (self.load_weights_only or not self.load_average, "load_average", "needs load_weights_only"),
             (self.save_folder != "", "save_folder", "is empty; give a folder, or null to store nothing"),
             *self._combinations(),
         )

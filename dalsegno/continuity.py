@@ -35,7 +35,8 @@ def check_continuity(setup: Setup, checkpoint: Checkpoint, weights_only: bool = 
     if stored["fingerprint"] != tokenizer.fingerprint:
         refused.append(f"the tokenizer: {stored['name']} (fingerprint {stored['fingerprint'][:8]}) -> {tokenizer}")
     if not weights_only:
-        refused += [text for key, text in changes.items() if key in _FIXED]
+        fixed = (*_FIXED, "optimizer.betas") if setup.config.optimizer.name == "schedule_free" else _FIXED
+        refused += [text for key, text in changes.items() if key in fixed]
         if state["data"] != setup.data.identity():
             refused.append(f"data.{'path' if setup.config.data.path else 'sources'}: other content, names or weights")
     if refused:

@@ -6,7 +6,6 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from dalsegno.continuity import check_continuity
@@ -14,9 +13,10 @@ from dalsegno.setup import Setup
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.manifest import Manifest
 from llm.checkpoint.reader import Checkpoint, checkpoints_at, newest_intact
-from llm.checkpoint.state import load_optimizer, load_weights
+from llm.checkpoint.state import load_averages, load_optimizer, load_weights
 from llm.errors import Corrupt, UserError
 from llm.model.transformer import Transformer
+from llm.optim.averages import Weights
 from llm.parallel.plan import initialize
 
 log = logging.getLogger("dalsegno")
@@ -44,7 +44,7 @@ def check_launch(setup: Setup, folder: RunFolder) -> None:
         folder.ranks.first(lambda: check_continuity(setup, Checkpoint(folder.store, ids[0], folder.patience)))
 
 
-def restore(setup: Setup, folder: RunFolder, net: Transformer, optimizer: torch.optim.Optimizer) -> Start:
+def restore(setup: Setup, folder: RunFolder, net: Transformer, weights: Weights) -> Start:
     config, ranks, listing = setup.config, folder.ranks, folder.listing()
     for id in listing.unfinished:
         if not listing.usable or id > listing.usable[0]:
@@ -59,9 +59,10 @@ def restore(setup: Setup, folder: RunFolder, net: Transformer, optimizer: torch.
 
         def read() -> list[str]:
             changes = check_continuity(setup, checkpoint, weights_only)
-            load_weights(net, checkpoint)
+            load_weights(net, checkpoint, config.load_average if weights_only else None)
             if not weights_only:
-                load_optimizer(net, optimizer, checkpoint)
+                load_optimizer(net, weights.optimizer, checkpoint)
+                load_averages(weights, checkpoint)
             if ranks.rank == 0 and not weights_only:
                 checkpoint.tokenizer()
                 metrics[0] = gzip.decompress(checkpoint.read("metrics.jsonl.gz"))

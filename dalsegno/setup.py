@@ -10,11 +10,14 @@ from dalsegno.config_file import refusing_conflicts
 from dalsegno.feeds import Data, build_data, open_sources
 from dalsegno.machine import Machine, set_up
 from llm.composer_model import LanguageModel
+from llm.config.optim import OptimizerConfig
 from llm.hardware import peak_flops
 from llm.model.backends import choose_backend
 from llm.model.transformer import Transformer
 from llm.objectives.base import Objective
 from llm.objectives.build import build_objective
+from llm.optim.averages import Average
+from llm.optim.groups import parameter_groups
 from llm.parallel.mesh import Layout, join
 from llm.parallel.plan import parallelize
 
@@ -36,6 +39,10 @@ class Setup:
     def microbatch(self) -> int:
         rows = self.config.global_train_batch_size // self.layout.data_size
         return min(self.config.device_train_microbatch_size or rows, rows)
+
+    def new_averages(self) -> dict[str, Average]:
+        steps, chosen = self.clock.steps, self.config.callbacks.averaging
+        return {name: Average(own, steps(own.start), steps(own.period)) for name, own in chosen.items()}
 
     def build_model(self) -> LanguageModel:
         """This rank's share of the model, with its values not yet set."""
@@ -81,6 +88,7 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
         ),
         ("batch", f"{rows} rows of {config.max_seq_len} tokens, {setup.microbatch} at a time on each rank"),
         ("duration", f"{clock.total:,} steps, {tokens:,.0f} tokens ({tokens / count:.1f} a parameter)"),
+        ("optimizer", _rates(config.optimizer, net)),
         ("tokenizer", str(setup.data.tokenizer)),
     ]
     if moe := config.model.moe:
@@ -108,3 +116,11 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
     spectral = config.model.spectral
     if set(config.model.mixers) == {"spectral"} and spectral.form == "original" and not spectral.use_hankel_l:
         log.warning("The original spectral form cancels odd lags, so without attention no token sees the one before.")
+
+
+def _rates(config: OptimizerConfig, net: Transformer) -> str:
+    roles: dict[float, dict[str, None]] = {}
+    for group in parameter_groups(config, net):
+        roles.setdefault(group["lr"], {})[group["role"]] = None
+    rates = [f"{lr:g}" + f" ({', '.join(own)})" * (len(roles) > 1) for lr, own in roles.items()]
+    return f"{config.name} at {', '.join(rates)}"

@@ -8,11 +8,13 @@ import torch
 from composer import Algorithm, Callback, DataSpec, Evaluator, Event, State, Timestamp, Trainer
 from composer.loggers import LoggerDestination
 
+from callbacks.averaging import Averaging, OnceUpdated
 from callbacks.garbage_collection import GarbageCollection
 from callbacks.gradients import Gradients
 from callbacks.load_balancing import LoadBalancing
 from callbacks.loss_scaler import LossScaler
 from callbacks.nan_guard import NanGuard
+from callbacks.stability import Stability
 from callbacks.step_seed import StepSeed
 from callbacks.throughput import Throughput
 from callbacks.validation import Validation
@@ -20,6 +22,7 @@ from dalsegno.setup import Setup
 from llm import compat
 from llm.composer_model import LanguageModel, split_batch
 from llm.objectives.base import Batch
+from llm.optim.averages import Weights
 from llm.optim.schedules import rate_factor
 from llm.step import StepStatus
 
@@ -42,17 +45,19 @@ class FixedBuckets(Algorithm):
         raise AssertionError("it matches no event")
 
 
-def core_callbacks(setup: Setup, model: LanguageModel, status: StepStatus) -> list[Callback]:
+def core_callbacks(setup: Setup, model: LanguageModel, weights: Weights, status: StepStatus) -> list[Callback]:
     """In the order in which they must run."""
     config, layout, chosen = setup.config, setup.layout, setup.config.callbacks
     byte_lengths = torch.zeros(model.net.vocab_size, dtype=torch.int64)
     byte_lengths[: setup.data.tokenizer.vocab_size] = torch.from_numpy(setup.data.tokenizer.byte_lengths())
     callbacks = [
         StepSeed(config.seed, layout.ranks.rank),
+        Stability(model.net, chosen.stability.batch_interval, status, layout.ranks) if chosen.stability else None,
         Gradients(status, config.optimizer.clip_norm),
         LossScaler(status) if setup.machine.precision == "amp_fp16" else None,
         NanGuard(chosen.nan_guard, status) if chosen.nan_guard else None,
         LoadBalancing(model.net, chosen.load_balancing, status) if config.model.moe else None,
+        Averaging(weights, model, status, layout.ranks),
         GarbageCollection(chosen.garbage_collection.batch_interval) if chosen.garbage_collection else None,
         Throughput(model.net.flops_per_token(), setup.peak_flops, setup.data.train.epoch_rows, layout.device),
         Validation(status, layout.ranks, byte_lengths.to(layout.device)),
@@ -70,12 +75,12 @@ def validation_is_due(setup: Setup, step: int) -> bool:
 def assemble(
     setup: Setup,
     model: LanguageModel,
-    optimizer: torch.optim.Optimizer,
+    weights: Weights,
     callbacks: Sequence[Callback],
     loggers: Sequence[LoggerDestination],
     step: int,
 ) -> Trainer:
-    config, layout, total = setup.config, setup.layout, setup.clock.total
+    config, layout, total, optimizer = setup.config, setup.layout, setup.clock.total, weights.optimizer
     warmup, decay = config.phases(setup.clock)
     # A torch scheduler, since Composer's own kind reads the step count before it has advanced.
     scheduler = torch.optim.lr_scheduler.LambdaLR(
@@ -89,11 +94,14 @@ def assemble(
     def is_due(state: State, event: Event) -> bool:
         return event == Event.BATCH_END and validation_is_due(setup, int(state.timestamp.batch))
 
+    sets: dict[str, Any] = dict(setup.data.validation)
+    for key, average in weights.averages.items():
+        sets |= {f"average/{key}/{name}": OnceUpdated(own, average) for name, own in setup.data.validation.items()}
     evaluators = [
         Evaluator(
             label=name, dataloader=_spec(loader), eval_interval=is_due, device_eval_microbatch_size=setup.microbatch
         )
-        for name, loader in setup.data.validation.items()
+        for name, loader in sets.items()
     ]
     compat.skip_cpu_survey()
     gpu = layout.device.type == "cuda"

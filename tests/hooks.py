@@ -5,10 +5,12 @@ import os
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from composer import Callback
 
+from llm.optim import muon
 from llm.parallel.local import local
 
 
@@ -92,6 +94,22 @@ class RecordRows(Callback):
         for path in self.folder.glob("rows-*.json"):
             steps.setdefault(int(path.name.split("-")[1]), []).extend(json.loads(path.read_text()))
         return {step: sorted(rows) for step, rows in steps.items()}
+
+
+class CountMatrices(Callback):
+    """Counts the matrices that each rank orthogonalises."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def fit_start(self, state, logger):
+        self.spy = muon.orthogonalize = mock.Mock(wraps=muon.orthogonalize)
+
+    def fit_end(self, state, logger):
+        (self.folder / f"matrices-{rank()}").write_text(str(sum(len(c.args[0]) for c in self.spy.call_args_list)))
+
+    def by_rank(self):
+        return [int(path.read_text()) for path in self.folder.glob("matrices-*")]
 
 
 class Bomb:

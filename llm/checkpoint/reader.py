@@ -58,7 +58,8 @@ class Checkpoint:
             if self.index.get(name, {}).get("shape") != list(tensor.shape):
                 stored = f"the shape {self.index[name]['shape']}" if name in self.index else "no such tensor"
                 raise UserError(f"{name} has the shape {list(tensor.shape)}, and the checkpoint has {stored}.")
-        read_into(tensors, self.index, self.fetch)
+        if tensors:
+            read_into(tensors, self.index, self.fetch)
 
     def verify(self) -> None:
         for file in self.manifest.files:

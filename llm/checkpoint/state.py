@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from llm.checkpoint.reader import Checkpoint
 from llm.errors import UserError
+from llm.optim.averages import Average, Weights
+from llm.optim.schedule_free import ScheduleFree
 from llm.parallel.plan import reshard
 
 
@@ -24,13 +26,46 @@ def optimizer_tensors(net: nn.Module, optimizer: torch.optim.Optimizer) -> dict[
     }
 
 
-def load_weights(net: nn.Module, checkpoint: Checkpoint) -> None:
+def training_tensors(weights: Weights) -> dict[str, Tensor]:
+    """All that a checkpoint holds. `model/` is always what should be evaluated."""
+    net, optimizer, live = weights.net, weights.optimizer, dict(weights.live())
+    tensors = model_tensors(net) | {f"model/{name}": value for name, value in live.items()}
+    tensors |= optimizer_tensors(net, optimizer) | _average_tensors(weights.averages)
+    if isinstance(optimizer, ScheduleFree):
+        for name, parameter in net.named_parameters():
+            tensors |= {f"optimizer/{name}/{key}": own for key, own in optimizer.outside_state(parameter).items()}
+    return tensors
+
+
+def _average_tensors(averages: dict[str, Average]) -> dict[str, Tensor]:
+    return {f"average/{key}/{name}": value for key, own in averages.items() for name, value in own.values.items()}
+
+
+def stored_averages(checkpoint: Checkpoint) -> list[str]:
+    return sorted({name.split("/")[1] for name in checkpoint.index if name.startswith("average/")})
+
+
+def load_weights(net: nn.Module, checkpoint: Checkpoint, average: str | None = None) -> None:
     tensors = model_tensors(net)
     if unplaced := [name for name in checkpoint.index if name.startswith("model/") and name not in tensors]:
         raise UserError(
             f"The checkpoint has {unplaced[0]}, and this model has no place for it. Is the objective the same?"
         )
+    if average is not None:
+        if average not in (found := stored_averages(checkpoint)):
+            has = f"It has {', '.join(found)}." if found else "It has none; callbacks.averaging keeps them."
+            raise UserError(f"The checkpoint of step {checkpoint.id.step} has no average {average!r}. {has}")
+        tensors |= {f"average/{average}/{name}": tensors.pop(f"model/{name}") for name, _ in net.named_parameters()}
     checkpoint.read_into(tensors)
+
+
+def load_averages(weights: Weights, checkpoint: Checkpoint) -> None:
+    stored = stored_averages(checkpoint)
+    for name, average in weights.averages.items():
+        average.values = {}
+        if name in stored:
+            weights.begin(average)
+    checkpoint.read_into(_average_tensors(weights.averages))
 
 
 def load_optimizer(net: nn.Module, optimizer: torch.optim.Optimizer, checkpoint: Checkpoint) -> None:
@@ -46,3 +81,5 @@ def load_optimizer(net: nn.Module, optimizer: torch.optim.Optimizer, checkpoint:
             else:
                 optimizer.state[parameter][key] = torch.zeros(entry["shape"], dtype=dtype, device=parameter.device)
     checkpoint.read_into(optimizer_tensors(net, optimizer))
+    if isinstance(optimizer, ScheduleFree):
+        optimizer.take_outside_state()

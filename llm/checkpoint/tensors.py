@@ -47,7 +47,7 @@ def own_parts(tensors: dict[str, Tensor], world: int, rank: int) -> dict[str, Pa
 
 
 def plan_files(parts: dict[str, Part], rank: int) -> dict[str, dict[str, Part]]:
-    """`model/...` and `optimizer/...` go to different files, so that reading the weights fetches nothing else."""
+    """Model, optimizer and averages go to different files, so that reading the weights fetches nothing else."""
     files: dict[str, dict[str, Part]] = {}
     written: dict[str, int] = {}
     for name, part in parts.items():

@@ -1,10 +1,10 @@
 """The `callbacks` section."""
 
-from typing import Annotated
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from llm.config.base import Interval, Section
+from llm.config.base import Interval, Name, Probability, Section, Span, require
 
 
 class NanGuardConfig(Section):
@@ -36,8 +36,33 @@ class SamplingConfig(Section):
     judge: str | None = None
 
 
+class AverageConfig(Section):
+    method: Literal["ema", "polynomial", "mean"] = "ema"
+    decay: Probability = 0.99
+    power: NonNegativeFloat = 8.0
+    period: Interval = "1ba"
+    start: Span = "0ba"
+    host_memory: bool = False
+    train_loss_interval: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        usual = {key: getattr(self, key) == type(self).model_fields[key].default for key in ("decay", "power")}
+        require(
+            (usual["decay"] or self.method == "ema", "decay", "needs method: ema"),
+            (usual["power"] or self.method == "polynomial", "power", "needs method: polynomial"),
+        )
+        return self
+
+
+class StabilityConfig(Section):
+    batch_interval: PositiveInt = 10
+
+
 class CallbacksConfig(Section):
     nan_guard: NanGuardConfig | None = NanGuardConfig()
     garbage_collection: GarbageCollectionConfig | None = GarbageCollectionConfig()
     load_balancing: LoadBalancingConfig = LoadBalancingConfig()
     sampling: SamplingConfig | None = None
+    averaging: dict[Name, AverageConfig] = Field(default_factory=dict)
+    stability: StabilityConfig | None = None

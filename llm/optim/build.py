@@ -4,14 +4,18 @@ import torch
 from torch import nn
 
 from llm.config.optim import OptimizerConfig
+from llm.optim.groups import members, parameter_groups
+from llm.optim.muon import Muon
+from llm.optim.schedule_free import ScheduleFree
+from llm.parallel.mesh import Layout
 
 
-def build_optimizer(config: OptimizerConfig, net: nn.Module) -> torch.optim.Optimizer:
-    # A fused update takes one mesh at a time, and under expert parallelism the experts have their own.
-    alike: dict[tuple[bool, object], list[nn.Parameter]] = {}
-    for parameter in net.parameters():
-        alike.setdefault((parameter.ndim > 1, getattr(parameter, "device_mesh", None)), []).append(parameter)
-    groups = [{"params": own, "weight_decay": config.weight_decay * matrix} for (matrix, _), own in alike.items()]
+def build_optimizer(config: OptimizerConfig, net: nn.Module, layout: Layout | None = None) -> torch.optim.Optimizer:
+    groups = parameter_groups(config, net)
+    if config.name == "muon":
+        return Muon(groups, config, members(net), layout)
+    if config.name == "schedule_free":
+        return ScheduleFree(groups, config.betas, config.eps)
     if config.name == "sgd":
         return torch.optim.SGD(groups, lr=config.lr, momentum=config.momentum)
     return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)

@@ -18,6 +18,7 @@ class Layout:
     ranks: Ranks
     mesh: DeviceMesh  # (replicate, shard, tensor)
     expert_mesh: DeviceMesh | None  # the same ranks as (replicate, shard, expert)
+    replica_group: dist.ProcessGroup | None  # the ranks that hold one copy of the model between them
 
     @property
     def data_size(self) -> int:
@@ -57,4 +58,4 @@ def join(config: ParallelConfig, device: torch.device) -> Layout:
         expert_mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard", "expert"))
     for group in [*mesh.get_all_groups(), *(expert_mesh.get_all_groups() if expert_mesh is not None else ())]:
         dist.distributed_c10d._set_pg_timeout(NO_TIMEOUT, group)  # a mesh's groups do not inherit it
-    return Layout(config, device, Ranks(), mesh, expert_mesh)
+    return Layout(config, device, Ranks(), mesh, expert_mesh, mesh["shard"].get_group())

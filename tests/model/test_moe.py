@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 
 from llm.config.model import MoEConfig
 from llm.errors import UserError
@@ -77,10 +78,11 @@ def test_each_back_end_matches_a_loop_over_tokens(backend, settings):
 
 @needs_grouped
 def test_a_block_with_the_grouped_back_end_never_reads_a_value_on_the_host():
-    block = build(moe={"num_experts": 4, "top_k": 2, "capacity_factor": 1.0}).blocks[0].to("meta").bfloat16()
+    block = build(moe={"num_experts": 4, "top_k": 2, "capacity_factor": 1.0}).blocks[0].bfloat16()
     block.ffn.experts.backend = backends.grouped_experts
-    x = torch.empty(3, 10, 32, device="meta", dtype=torch.bfloat16, requires_grad=True)
-    block.ffn(x, Context({}, real=REAL.to("meta")))[0].square().sum().backward()  # meta tensors have no values to read
+    with FakeTensorMode(allow_non_fake_inputs=True):  # fake tensors have no values to read
+        x = torch.empty(3, 10, 32, dtype=torch.bfloat16, requires_grad=True)
+        block.ffn(x, Context({}, real=REAL))[0].square().sum().backward()
     assert x.grad.shape == x.shape
 
 

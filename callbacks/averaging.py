@@ -1,0 +1,77 @@
+"""Keep averages of the weights, and have each validation see the weights that it is meant to."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from composer import Callback, Logger, State
+from composer.utils import model_eval_mode
+
+from llm.composer_model import LanguageModel, split_batch
+from llm.objectives.base import Batch
+from llm.optim.averages import Average, Weights
+from llm.parallel.ranks import Ranks
+from llm.step import StepStatus
+
+log = logging.getLogger("dalsegno")
+
+
+class Averaging(Callback):
+    """A validation set labelled `average/<name>/<set>` sees that average; any other sees the live weights."""
+
+    def __init__(self, weights: Weights, model: LanguageModel, status: StepStatus, ranks: Ranks) -> None:
+        self.weights, self.model, self.status, self.ranks = weights, model, status, ranks
+
+    def batch_start(self, state: State, logger: Logger) -> None:
+        done = int(state.timestamp.batch)
+        for name, average in self.weights.averages.items():
+            if not average.values and done >= average.start:
+                self.weights.begin(average)
+                if done > average.start:
+                    log.info(f"The average {name} is new, so it starts from the weights of step {done}.")
+            every = average.config.train_loss_interval
+            if average.values and every and (done + 1) % every == 0:
+                logger.log_metrics({f"loss/average/{name}/train": self._loss(name, state)})
+
+    def _loss(self, average: str, state: State) -> float:
+        """Before the step, so that the batch is as new to the average as to the live weights."""
+        with self.weights.using(average), model_eval_mode(self.model), torch.no_grad():
+            parts = split_batch(state.batch, state.device_train_microbatch_size)
+            nll = sum(self.model(state.device.batch_to_device(part)).nll for part in parts)
+        total, count = self.ranks.sum([float(nll), state.batch["counts"]["targets"]])
+        return total / max(count, 1)
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        for average in self.weights.averages.values():
+            if average.values and not self.status.skipped:
+                average.steps += 1
+                if average.steps % average.period == 0:
+                    self.weights.update(average)
+
+    def eval_start(self, state: State, logger: Logger) -> None:
+        kind, _, rest = state.dataloader_label.partition("/")
+        self.weights.put_in(rest.partition("/")[0] if kind == "average" and rest else None)
+
+    def eval_end(self, state: State, logger: Logger) -> None:
+        self.weights.put_back()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: [own.steps, own.updates] for name, own in self.weights.averages.items() if own.values}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, counts in state.items():
+            if average := self.weights.averages.get(name):
+                average.steps, average.updates = counts
+            else:
+                log.info(f"The average {name} is no longer in the config, so it is left behind.")
+
+
+class OnceUpdated:
+    """A validation set that is empty until its average has something to show."""
+
+    def __init__(self, batches: Iterable[Batch], average: Average) -> None:
+        self.batches, self.average = batches, average
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self.batches if self.average.updates else ())

@@ -1,0 +1,84 @@
+"""Averages of the weights, and the switch that puts other weights than the training ones into the network."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from llm.config.callbacks import AverageConfig
+from llm.optim.schedule_free import ScheduleFree
+from llm.parallel.local import local
+from llm.parallel.plan import reshard
+
+
+@dataclass
+class Average:
+    config: AverageConfig
+    start: int
+    period: int
+    values: dict[str, Tensor] = field(default_factory=dict)  # sharded like the parameters; empty until it starts
+    steps: int = 0  # optimizer steps since then
+    updates: int = 0
+
+    def share_of_next(self) -> float:
+        """The weight of the newest value (Shamir and Zhang, arXiv 1212.1824, for the polynomial)."""
+        if self.config.method == "ema":
+            return 1 - self.config.decay
+        power = self.config.power if self.config.method == "polynomial" else 0
+        return (power + 1) / (power + self.updates + 1)
+
+
+class Weights:
+    def __init__(self, net: nn.Module, optimizer: torch.optim.Optimizer, averages: dict[str, Average]) -> None:
+        self.net, self.optimizer, self.averages = net, optimizer, averages
+        self._swapped: dict[str, Tensor] = {}
+
+    def live(self) -> Iterator[tuple[str, Tensor]]:
+        """The weights as they are evaluated and saved, one at a time since they may have to be computed."""
+        self.put_back()
+        for name, parameter in self.net.named_parameters():
+            averaging = isinstance(self.optimizer, ScheduleFree)
+            yield name, self.optimizer.averaged(parameter) if averaging else parameter.detach()  # type: ignore[attr-defined]
+
+    def begin(self, average: Average) -> None:
+        place = "cpu" if average.config.host_memory else None
+        average.values = {name: value.to(place or value.device, copy=True) for name, value in self.live()}
+
+    def update(self, average: Average) -> None:
+        share = average.share_of_next()
+        for name, value in self.live():
+            own = local(average.values[name])
+            own.lerp_(local(value).to(own.device), share)
+        average.updates += 1
+
+    def put_in(self, average: str | None) -> None:
+        """Make the network hold an average, or with None the live weights, until `put_back`."""
+        self.put_back()
+        if average is not None:
+            self._swap(self.averages[average].values)
+        elif isinstance(self.optimizer, ScheduleFree):
+            self._swap(dict(self.live()))
+
+    def put_back(self) -> None:
+        reshard(self.net)
+        self._swap(self._swapped)
+        self._swapped = {}
+
+    @contextlib.contextmanager
+    def using(self, average: str | None) -> Iterator[None]:
+        self.put_in(average)
+        try:
+            yield
+        finally:
+            self.put_back()
+
+    def _swap(self, values: dict[str, Tensor]) -> None:
+        """Exchanging contents takes no second copy of the model, and undoes itself exactly."""
+        self._swapped = values
+        for name, value in values.items():
+            own, other = local(self.net.get_parameter(name)), local(value)
+            held = own.clone()
+            own.copy_(other)
+            other.copy_(held)

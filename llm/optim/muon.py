@@ -1,0 +1,80 @@
+"""Muon (Jordan et al., 2024) for the hidden matrices and AdamW for the rest, as one optimizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llm.config.optim import MuonConfig
+from llm.optim.groups import Member
+from llm.parallel.local import local
+from llm.parallel.matrices import MatrixWork
+from llm.parallel.mesh import Layout
+
+COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Newton-Schulz steps, which bring the singular values of each matrix in [N, rows, columns] near to 1."""
+    a, b, c = COEFFICIENTS
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices  # so that the Gram matrix is the smaller of the two
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-20)
+    for _ in range(ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(
+        self, groups: list[dict[str, Any]], config: MuonConfig, members: list[Member], layout: Layout | None = None
+    ) -> None:
+        super().__init__(groups, {})
+        self.config = config
+        # It shares the groups and the state with this optimizer, so schedulers and checkpoints see one.
+        others = [group for group in self.param_groups if group["role"] != "hidden"]
+        self._adamw = torch.optim.AdamW(others, betas=config.betas, eps=config.eps, fused=True)
+        self._adamw.state = self.state
+
+        group_of = {parameter: group for group in self.param_groups for parameter in group["params"]}
+        self._hidden = [(member, group_of[member.parameter]) for member in members if member.role == "hidden"]
+        device = layout.device if layout else members[0].parameter.device
+        self._dtype = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float32
+        self._work = MatrixWork([(member.parameter, member.rows) for member, _ in self._hidden], layout)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        loss = None if closure is None else closure()
+        self._adamw.step()
+        if any(member.parameter.grad is not None for member, _ in self._hidden):  # a skipped step has none
+            self._step_hidden()
+        return loss
+
+    @torch.no_grad()
+    def _step_hidden(self) -> None:
+        parameters, keep = [member.parameter for member, _ in self._hidden], self.config.momentum
+        for parameter in parameters:
+            if "momentum" not in self.state[parameter]:
+                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
+        values, momenta = [local(p) for p in parameters], [local(self.state[p]["momentum"]) for p in parameters]
+        # A frozen matrix takes part, since the ranks' shares of the work are fixed, and is left as it is.
+        grads = [torch.zeros_like(local(p)) if p.grad is None else local(p.grad) for p in parameters]
+        torch._foreach_lerp_(momenta, grads, 1 - keep)
+
+        def nesterov(index: int, rows: slice) -> Tensor:
+            return grads[index][rows].lerp(momenta[index][rows], keep)
+
+        for index, rows, update in self._work.map(orthogonalize, nesterov, self._dtype):
+            (member, group), value = self._hidden[index], values[index][rows]
+            if member.parameter.grad is None:
+                continue
+            if group["weight_decay"]:
+                value.mul_(1 - group["lr"] * group["weight_decay"])
+            value.add_(update.to(value.device), alpha=-group["lr"] * self._scale(member))
+
+    def _scale(self, member: Member) -> float:
+        rows, columns = member.rows, member.parameter.shape[1]
+        if self.config.scale == "adamw":
+            return 0.2 * max(rows, columns) ** 0.5
+        return max(1, columns / rows if member.transposed else rows / columns) ** 0.5
