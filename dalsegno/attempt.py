@@ -13,14 +13,17 @@ from callbacks.console import Console
 from callbacks.metrics_file import MetricsFile
 from callbacks.samples import Samples
 from dalsegno import __version__
+from dalsegno.loggers import build_loggers
 from dalsegno.resume import Start, check_launch, restore
 from dalsegno.setup import Setup
+from dalsegno.tasks import task_callbacks
 from dalsegno.trainer import assemble, core_callbacks, timestamp_from_json, timestamp_to_json, validation_is_due
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.retention import Ledger, Retention
 from llm.checkpoint.saver import Saver, SmallFiles
 from llm.checkpoint.state import training_tensors
 from llm.config.base import parse_time, seconds
+from llm.credentials import redact
 from llm.eval.writer import Writer
 from llm.optim.averages import Weights
 from llm.optim.build import build_optimizer
@@ -42,7 +45,7 @@ class Attempt:
         self.weights = Weights(self.model.net, self.optimizer, setup.new_averages())
         self.start = start = restore(setup, self.folder, self.model.net, self.weights)
         self.folder.note_start(
-            start.step, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False), start.metrics
+            start.step, yaml.safe_dump(redact(config.model_dump(mode="json")), sort_keys=False), start.metrics
         )
         setup.data.train.seek(start.state["position"] if start.state else 0, [r.skip for r in self.folder.rollbacks])
 
@@ -51,6 +54,7 @@ class Attempt:
         self.checkpointer = self._build_checkpointer()
         self.callbacks = [
             *core_callbacks(setup, self.model, self.weights, self.status),
+            *task_callbacks(setup, self.model, self.weights),
             *self._build_sampler(),
             *extra_callbacks,
         ]
@@ -59,6 +63,7 @@ class Attempt:
         if ranks.rank == 0:
             self.metrics = MetricsFile(self.folder.disk.local_path("metrics.jsonl"), start.metrics, start.step)
             loggers = [self.metrics, Console(setup.clock.steps(config.console_log_interval))]
+            loggers += build_loggers(setup, self.folder, start)
         self.trainer = assemble(setup, self.model, self.weights, self.callbacks, loggers, start.step)
         self._restore_progress(start)
 
@@ -126,7 +131,7 @@ class Attempt:
             "timestamp": timestamp_to_json(state.timestamp),
             "validated_step": self.status.validated_step,
             "callbacks": {name: own for name, c in self._named_callbacks().items() if (own := c.state_dict())},
-            "config": self.setup.config.model_dump(mode="json"),
+            "config": redact(self.setup.config.model_dump(mode="json")),
             "data": data.identity(),
             "tokenizer": data.tokenizer.describe(),
         }

@@ -1,22 +1,18 @@
-"""The `dalsegno` command. Each subcommand imports what it needs, so that help and mistakes come at once."""
+"""The `dalsegno` command."""
 
-import gc
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from dalsegno import __version__, messages
-from dalsegno.printing import show
-from llm.errors import EXIT_FAILED, RunError, UserError
+from dalsegno.commands import data, models, report, training
+from llm.errors import RunError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Config = Annotated[str, Argument(help="A YAML file, or the name of a shipped recipe.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as optimizer.lr=1e-3.")]
-ModelPath = Annotated[str, Argument(help="A run folder or one of its checkpoints, local or in an object store.")]
+for command in (training.train, data.prepare, data.merge, *models.COMMANDS, *report.COMMANDS, data.inspect):
+    app.command()(command)
 
 
 def _version(wanted: bool) -> None:
@@ -30,140 +26,6 @@ def _options(
     version: Annotated[bool, Option("--version", callback=_version, help="Print the version.")] = False,
 ) -> None:
     """Pre-train language models, and lose nothing when the job is killed."""
-
-
-@app.command()
-def train(
-    config: Config,
-    overrides: Overrides = None,
-    ranks: Annotated[
-        int | None, Option("-n", "--nproc", min=1, help="Ranks on this node; by default one a GPU.")
-    ] = None,
-    grace: Annotated[float, Option(min=1, help="Seconds from a stop signal until the ranks are killed.")] = 300,
-    nodes: Annotated[int, Option(min=1, help="Nodes in the job.")] = 1,
-    node_rank: Annotated[int, Option(min=0, help="This node's number, from 0.")] = 0,
-    master_addr: Annotated[str | None, Option(envvar="MASTER_ADDR", help="The address of node 0.")] = None,
-    master_port: Annotated[int | None, Option(envvar="MASTER_PORT", help="A free port on node 0.")] = None,
-) -> None:
-    """Train, or go on from the newest checkpoint. Exit code 75 means stopped and safe to run again."""
-    from dalsegno.config_file import load_config, refusing_conflicts
-    from dalsegno.launcher import Placement, launch, visible_gpus
-
-    messages.start(quiet=True)  # rank 0 reads the config again, and says what there is to say
-    settings = load_config(config, overrides or ())
-    ranks = ranks or (1 if settings.device == "cpu" else max(visible_gpus(), 1))
-    with refusing_conflicts():
-        settings.check_ranks(nodes * ranks, ranks)
-    placement = Placement(ranks, nodes, node_rank, master_addr, master_port)
-    raise typer.Exit(launch([config, *(overrides or ())], placement, grace))
-
-
-@app.command()
-def prepare(
-    inputs: Annotated[list[str], Argument(help="Files, folders, globs, object-store URLs or hf://datasets/...")],
-    out: Annotated[str, Option(help="A folder or an object-store URL.")],
-    tokenizer: Annotated[str, Option(help="A Hugging Face or tiktoken name, a local tokenizer, bytes, or train:N.")],
-    seq_len: Annotated[int, Option(min=2, help="Tokens in a row.")],
-    val_fraction: Annotated[
-        float | None, Option(help="The share of documents for validation; by default 0.01.")
-    ] = None,
-    val: Annotated[list[str] | None, Option(help="An input that is all for validation; may be repeated.")] = None,
-    text_field: Annotated[str | None, Option(help="The field or column that holds the text.")] = None,
-    prompt_field: Annotated[str | None, Option(help="With --response-field: text that is read, not scored.")] = None,
-    response_field: Annotated[str | None, Option(help="With --prompt-field: text that is scored.")] = None,
-    format: Annotated[str | None, Option(help="jsonl, json, csv, parquet, arrow, text, bin, npy or pt.")] = None,
-    encoding: Annotated[str | None, Option(help="For text that is neither UTF-8 nor UTF-16, such as cp1252.")] = None,
-    text_unit: Annotated[str, Option(help="One document in plain text: a file, paragraph or line.")] = "file",
-    eos: Annotated[bool, Option(help="End each document with the end-of-text token.")] = True,
-    bos: Annotated[bool, Option(help="Start each document with the start-of-text token.")] = False,
-    eos_token: Annotated[str | None, Option(help="The end-of-text token, if not the tokenizer's own.")] = None,
-    skip_bad_records: Annotated[bool, Option("--skip-bad-records", help="Count bad records and go on.")] = False,
-    max_record_size: Annotated[str, Option(help="The largest record that is read.")] = "512mib",
-    shard_size: Annotated[str, Option(help="The size of a shard.")] = "32mib",
-    part: Annotated[str, Option(metavar="I/N", help="Prepare only part I of N; then run `dalsegno merge`.")] = "1/1",
-    workers: Annotated[int | None, Option(min=1, help="Tokenizing threads; by default one a core.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace whatever data set is at --out.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Tokenize documents into shards. Run it again to finish after an interruption."""
-    given = dict(locals())
-    from pydantic import ValidationError
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
-
-    from llm.config.data import PrepareConfig
-    from llm.data import prepare as preparation
-    from llm.data.job import Job
-
-    try:
-        settings = PrepareConfig(**{key: given[key] for key in PrepareConfig.model_fields})
-    except ValidationError as error:
-        problems = [": ".join([*map(str, e["loc"]), e["msg"].removeprefix("Value error, ")]) for e in error.errors()]
-        raise UserError("\n".join(f"--{problem.replace('_', '-')}" for problem in problems)) from None
-    index, _, count = part.partition("/")
-    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
-        raise UserError(f"--part {part}: give I/N with I from 1 to N, as in 2/8.")
-    job = Job(inputs, seq_len, settings, val or (), (int(index), int(count)), out=out)
-    gc.freeze()  # reading makes many small objects, and each collection would walk through all that is imported
-    columns = (*Progress.get_default_columns(), DownloadColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task("Tokenizing", total=None)
-        result = preparation.prepare(
-            job,
-            out,
-            workers=workers,
-            overwrite=overwrite,
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
-        )
-    show(result, as_json)
-
-
-@app.command()
-def merge(folder: Annotated[str, Argument(help="The --out of the parts.")], as_json: AsJson = False) -> None:
-    """Make one data set of the parts from `prepare --part`."""
-    from llm.data import merge as merging
-
-    show(merging.merge(folder), as_json)
-
-
-@app.command()
-def generate(
-    model: ModelPath,
-    prompt: Annotated[str, Option(help="The text to continue.")] = "",
-    max_new_tokens: Annotated[
-        int | None, Option(min=1, help="100 by default, or fewer if a flow's row is full.")
-    ] = None,
-    temperature: Annotated[float | None, Option(min=0, help="1 by default; 0 takes the likeliest token.")] = None,
-    top_k: Annotated[int | None, Option(min=1, help="Draw among the K likeliest tokens.")] = None,
-    top_p: Annotated[float | None, Option(min=0, max=1, help="Draw among the likeliest that add up to P.")] = None,
-    seed: Annotated[int, Option(min=0, help="The same seed gives the same text.")] = 0,
-    speculative: Annotated[bool, Option("--speculative", help="Multi-token models: greedy text, with drafts.")] = False,
-    suffix: Annotated[str, Option(help="Flow models: text to follow, so that the gap is filled in.")] = "",
-    steps: Annotated[int | None, Option(min=1, help="Flow models: sampler steps; by default the config's.")] = None,
-) -> None:
-    """Continue a prompt."""
-    from dalsegno.models import load_model
-
-    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    print(
-        load_model(model).generate(
-            prompt, max_new_tokens, **sampling, speculative=speculative, suffix=suffix, steps=steps
-        )
-    )
-
-
-@app.command()
-def inspect(
-    path: Annotated[str, Argument(help="A data set, a run folder or a checkpoint.")],
-    rows: Annotated[int, Option(min=0, help="How many of a data set's rows to decode.")] = 2,
-    as_json: AsJson = False,
-) -> None:
-    """Describe what is stored, and verify its checksums. Exits with 1 if anything is damaged."""
-    from dalsegno import inspection
-
-    result = inspection.inspect(path, rows)
-    show(result, as_json)
-    raise typer.Exit(0 if result["ok"] else EXIT_FAILED)
 
 
 def main() -> None:

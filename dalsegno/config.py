@@ -9,10 +9,12 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from llm.config.base import Duration, Interval, Name, SaveInterval, Section, WallTime, parse_time, require
 from llm.config.callbacks import CallbacksConfig
 from llm.config.data import DataConfig
+from llm.config.loggers import LoggersConfig
 from llm.config.model import ModelConfig
 from llm.config.objective import NextTokenConfig, ObjectiveConfig
 from llm.config.optim import AdamWConfig, DecayConfig, OptimizerConfig, SchedulerConfig
 from llm.config.parallel import ParallelConfig
+from llm.config.tasks import TaskConfig
 
 
 class RunConfig(Section):
@@ -31,6 +33,7 @@ class RunConfig(Section):
     eval_interval: Interval | None = "1000ba"
     eval_first: bool = False
     eval_subset_num_batches: int = -1
+    eval_tasks: dict[Name, TaskConfig] = Field(default_factory=dict)
     console_log_interval: Interval = "10ba"
 
     save_folder: str | None
@@ -55,6 +58,7 @@ class RunConfig(Section):
     scheduler: SchedulerConfig = DecayConfig()
     parallelism: ParallelConfig = ParallelConfig()
     callbacks: CallbacksConfig = CallbacksConfig()
+    loggers: LoggersConfig = LoggersConfig()
 
     @model_validator(mode="before")
     @classmethod

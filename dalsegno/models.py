@@ -11,14 +11,14 @@ from llm.model.transformer import Transformer
 from llm.objectives.build import build_objective
 
 
-def load_model(location: str, device: str = "auto") -> Writer:
+def load_model(location: str, device: str = "auto", average: str | None = None) -> Writer:
     """The newest intact checkpoint of a run folder, or the one in a `step-N` folder."""
 
     def load(checkpoint: Checkpoint) -> Writer:
         config = RunConfig.model_validate(checkpoint.state["config"])
         with torch.device("meta"):
             net = Transformer(config.model, config.max_seq_len, build_objective(config.objective, config.model).role)
-        load_weights(net.to_empty(device=pick_device(device)), checkpoint)
+        load_weights(net.to_empty(device=pick_device(device)), checkpoint, average)
         return Writer(net.eval(), config.objective, checkpoint.tokenizer())
 
     return newest_intact(checkpoints_at(location), load)[1]

@@ -1,6 +1,7 @@
 """Where each rank stands."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,10 @@ class Layout:
     @property
     def sharded(self) -> bool:
         return self.config.strategy != "ddp"
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """Over the ranks that see different rows. Those that share their rows must give the same values."""
+        return self.ranks.sum([value * (self.mesh["tensor"].get_local_rank() == 0) for value in values])
 
     def describe(self) -> str:
         world, (replicas, shards, _) = self.ranks.world, self.mesh.shape

@@ -1,0 +1,34 @@
+"""Commands that take a config."""
+
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from dalsegno import messages
+from dalsegno.commands.options import Config, Overrides
+
+
+def train(
+    config: Config,
+    overrides: Overrides = None,
+    ranks: Annotated[
+        int | None, Option("-n", "--nproc", min=1, help="Ranks on this node; by default one a GPU.")
+    ] = None,
+    grace: Annotated[float, Option(min=1, help="Seconds from a stop signal until the ranks are killed.")] = 300,
+    nodes: Annotated[int, Option(min=1, help="Nodes in the job.")] = 1,
+    node_rank: Annotated[int, Option(min=0, help="This node's number, from 0.")] = 0,
+    master_addr: Annotated[str | None, Option(envvar="MASTER_ADDR", help="The address of node 0.")] = None,
+    master_port: Annotated[int | None, Option(envvar="MASTER_PORT", help="A free port on node 0.")] = None,
+) -> None:
+    """Train, or go on from the newest checkpoint. Exit code 75 means stopped and safe to run again."""
+    from dalsegno.config_file import load_config, refusing_conflicts
+    from dalsegno.launcher import Placement, launch, visible_gpus
+
+    messages.start(quiet=True)  # rank 0 reads the config again, and says what there is to say
+    settings = load_config(config, overrides or ())
+    ranks = ranks or (1 if settings.device == "cpu" else max(visible_gpus(), 1))
+    with refusing_conflicts():
+        settings.check_ranks(nodes * ranks, ranks)
+    placement = Placement(ranks, nodes, node_rank, master_addr, master_port)
+    raise typer.Exit(launch([config, *(overrides or ())], placement, grace))

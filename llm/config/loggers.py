@@ -1,0 +1,7 @@
+"""The `loggers` section."""
+
+from llm.config.base import Section
+
+
+class LoggersConfig(Section):
+    pass
