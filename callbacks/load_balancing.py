@@ -16,13 +16,11 @@ log = logging.getLogger("dalsegno")
 
 
 class LoadBalancing(Callback):
-    def __init__(self, net: Transformer, config: LoadBalancingConfig, status: StepStatus) -> None:
-        self.config, self.status = config, status
+    def __init__(self, net: Transformer, config: LoadBalancingConfig, status: StepStatus, tensor_degree: int) -> None:
+        self.config, self.status, self.tensor_degree = config, status, tensor_degree
         self.routers = {int(name.split(".")[1]): m for name, m in net.named_modules() if isinstance(m, Router)}
         weight = next(iter(self.routers.values())).weight
-        self.idle = torch.zeros(
-            len(self.routers), len(weight), device=weight.device
-        )  # steps since an expert's last token
+        self.idle = torch.zeros(len(self.routers), len(weight), device=net.device)  # steps since each last had a token
         self._sums: torch.Tensor | int = 0
 
     def after_forward(self, state: State, logger: Logger) -> None:
@@ -33,6 +31,7 @@ class LoadBalancing(Callback):
     def batch_end(self, state: State, logger: Logger) -> None:
         sums, self._sums, tokens = torch.as_tensor(self._sums), 0, state.batch["totals"]["tokens"]
         dist.all_reduce(sums)
+        sums /= self.tensor_degree  # so many ranks route the same rows
         if self.status.skipped or not tokens:
             return
         loads = sums[:, 3:]

@@ -55,7 +55,7 @@ class Samples(Callback):
             return
         sampling = Sampling(config.temperature, config.top_k, config.top_p, self.writer.tokenizer.vocab_size)
         samples = []
-        with self.weights.using(None), model_eval_mode(self.model), self.model.autocast(net.embedding.weight.device):
+        with self.weights.using(None), model_eval_mode(self.model), self.model.autocast(net.device):
             for number, prompt in enumerate(self.prompts):
                 count, seed = (
                     config.max_new_tokens or net.max_seq_len - len(prompt),
@@ -75,9 +75,7 @@ class Samples(Callback):
         ]
         metrics = {"samples/entropy": statistics.fmean(row["entropy"] for row in rows)}
         if self.config.judge:
-            scores = load_judge(self.config.judge).perplexities(
-                whole, tokenizer, self.writer.net.embedding.weight.device
-            )
+            scores = load_judge(self.config.judge).perplexities(whole, tokenizer, self.writer.net.device)
             metrics["samples/generative_perplexity"] = statistics.fmean(scores)
             for row, score in zip(rows, scores, strict=True):
                 row["perplexity"] = score if math.isfinite(score) else None

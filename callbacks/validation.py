@@ -1,17 +1,23 @@
 """Exact validation loss, perplexity and bits per byte, for each set and for all together."""
 
+import time
+
 import torch
 from composer import Callback, Logger, State
 
 from llm.eval.totals import Totals, batch_totals
-from llm.parallel.ranks import Ranks
+from llm.parallel.mesh import Layout
 from llm.step import StepStatus
 
 
 class Validation(Callback):
-    def __init__(self, status: StepStatus, ranks: Ranks, byte_lengths: torch.Tensor) -> None:
-        self.status, self.ranks, self.byte_lengths = status, ranks, byte_lengths
+    def __init__(self, status: StepStatus, layout: Layout, byte_lengths: torch.Tensor) -> None:
+        self.status, self.layout, self.byte_lengths = status, layout, byte_lengths
         self._sums: dict[str, torch.Tensor] = {}
+        self._started = 0.0
+
+    def eval_before_all(self, state: State, logger: Logger) -> None:
+        self._started = time.perf_counter()
 
     def eval_after_forward(self, state: State, logger: Logger) -> None:
         sums = batch_totals(state.outputs, state.batch, self.byte_lengths)
@@ -29,9 +35,10 @@ class Validation(Callback):
         metrics = {
             f"{metric}/{name}": value
             for name, sums in sets.items()
-            for metric, value in Totals(*self.ranks.sum(sums.tolist())).metrics().items()
+            for metric, value in Totals(*self.layout.sum(sums.tolist())).metrics().items()
         }
         self.status.validated_step, self.status.val_loss = int(state.timestamp.batch), metrics.get("loss/eval")
-        logger.log_metrics(metrics)
+        logger.log_metrics(metrics | {"time/validation": time.perf_counter() - self._started})
 
+    eval_standalone_start = eval_before_all
     eval_standalone_end = eval_after_all

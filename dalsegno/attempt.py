@@ -3,16 +3,19 @@
 import gzip
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import yaml
-from composer import Callback, State
+from composer import Algorithm, Callback, State
 
 from callbacks.checkpointer import Checkpointer
+from callbacks.compile_cache import CompileCache
 from callbacks.console import Console
 from callbacks.metrics_file import MetricsFile
+from callbacks.profiler import Profiler
 from callbacks.samples import Samples
 from dalsegno import __version__
+from dalsegno.extensions import build_custom, stored_state
 from dalsegno.loggers import build_loggers
 from dalsegno.resume import Start, check_launch, restore
 from dalsegno.setup import Setup
@@ -24,18 +27,30 @@ from llm.checkpoint.saver import Saver, SmallFiles
 from llm.checkpoint.state import training_tensors
 from llm.config.base import parse_time, seconds
 from llm.credentials import redact
+from llm.errors import UserError
 from llm.eval.writer import Writer
 from llm.optim.averages import Weights
 from llm.optim.build import build_optimizer
 from llm.step import StepStatus
+from llm.stores import open_store
 
 log = logging.getLogger("dalsegno")
 
 
 class Attempt:
-    def __init__(self, setup: Setup, location: str, extra_callbacks: Sequence[Callback] = ()) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        location: str,
+        extra_callbacks: Sequence[Callback] = (),
+        algorithms: Sequence[Algorithm] = (),
+    ) -> None:
         config, ranks = setup.config, setup.layout.ranks
-        self.setup, self.status = setup, StepStatus()
+        self.status = StepStatus()
+        own_callbacks = build_custom("callbacks.custom", config.callbacks.custom, Callback)
+        own_algorithms = build_custom("algorithms", config.algorithms, Algorithm)
+        for name, owner in (own_callbacks | own_algorithms | _by_class([*extra_callbacks, *algorithms])).items():
+            stored_state(name, owner)
         self.folder = RunFolder(location, ranks, seconds(config.store_timeout))
         check_launch(setup, self.folder)
         self.folder.claim(check_access=config.save_folder is not None)  # if not, it is a temporary one on rank 0
@@ -44,6 +59,7 @@ class Attempt:
         self.optimizer = build_optimizer(config.optimizer, self.model.net, setup.layout)
         self.weights = Weights(self.model.net, self.optimizer, setup.new_averages())
         self.start = start = restore(setup, self.folder, self.model.net, self.weights)
+        self.setup = setup = setup.as_recorded(start.state)
         self.folder.note_start(
             start.step, yaml.safe_dump(redact(config.model_dump(mode="json")), sort_keys=False), start.metrics
         )
@@ -52,19 +68,23 @@ class Attempt:
         retention = Retention(config.save_num_checkpoints_to_keep, config.save_keep_best)
         self.saver = Saver(self.folder, Ledger(self.folder, retention, start.history))
         self.checkpointer = self._build_checkpointer()
-        self.callbacks = [
+        built_in = [
             *core_callbacks(setup, self.model, self.weights, self.status),
             *task_callbacks(setup, self.model, self.weights),
-            *self._build_sampler(),
-            *extra_callbacks,
+            *self._build_optional(),
         ]
-        self.callbacks += [self.checkpointer] if config.save_folder else []
+        last = [*extra_callbacks, *[self.checkpointer] * bool(config.save_folder)]
+        self.stateful = _by_class([*built_in, *last, *algorithms]) | own_callbacks | own_algorithms
         loggers = []
         if ranks.rank == 0:
             self.metrics = MetricsFile(self.folder.disk.local_path("metrics.jsonl"), start.metrics, start.step)
             loggers = [self.metrics, Console(setup.clock.steps(config.console_log_interval))]
             loggers += build_loggers(setup, self.folder, start)
-        self.trainer = assemble(setup, self.model, self.weights, self.callbacks, loggers, start.step)
+        callbacks, parameters = [*built_in, *own_callbacks.values(), *last], set(self.model.parameters())
+        algorithms = [*own_algorithms.values(), *algorithms]
+        self.trainer = assemble(setup, self.model, self.weights, callbacks, loggers, algorithms, start.step)
+        if set(self.model.parameters()) != parameters:
+            raise UserError("An algorithm replaced parameters, which by then are sharded and known to checkpoints.")
         self._restore_progress(start)
 
     @property
@@ -75,11 +95,14 @@ class Attempt:
     def validation_is_owed(self) -> bool:
         return validation_is_due(self.setup, self.step) and self.status.validated_step != self.step
 
-    def fit(self) -> None:
+    def catch_up(self) -> None:
         if self.validation_is_owed:
             self.trainer.eval()
             if self.setup.config.save_folder and self.step < self.setup.clock.total:
                 self.checkpointer.save_if_due(self.trainer.state, self.trainer.logger)
+
+    def fit(self) -> None:
+        self.catch_up()
         if self.step < self.setup.clock.total:
             self.trainer.fit()
 
@@ -90,6 +113,9 @@ class Attempt:
     def close(self) -> None:
         """Involves no other rank, so it is safe after a failure."""
         self.trainer.engine.close()
+        self.release()
+
+    def release(self) -> None:
         self.setup.data.train.close()
         self.folder.release()
 
@@ -106,19 +132,19 @@ class Attempt:
             keep_every=self.setup.config.save_keep_every,
         )
 
-    def _build_sampler(self) -> list[Callback]:
-        config, ranks = self.setup.config, self.folder.ranks
-        if (chosen := config.callbacks.sampling) is None:
-            return []
-        writer = Writer(self.model.net, config.objective, self.setup.data.tokenizer)
-        every = self.setup.clock.steps(chosen.interval)
-        return [Samples(chosen, every, writer, self.model, self.weights, self.folder.store, ranks, config.seed)]
-
-    def _named_callbacks(self) -> dict[str, Callback]:
-        """By class, with a count where one class occurs more than once."""
-        names = [type(callback).__name__ for callback in self.callbacks]
-        numbers = [names[:index].count(name) for index, name in enumerate(names)]
-        return {f"{name}-{n}" if n else name: c for name, n, c in zip(names, numbers, self.callbacks, strict=True)}
+    def _build_optional(self) -> Iterator[Callback]:
+        setup, config, ranks, store = self.setup, self.setup.config, self.folder.ranks, self.folder.store
+        if config.callbacks.profiler:
+            yield Profiler(config.callbacks.profiler, store, ranks.rank)
+        if config.compile_cache and setup.machine.compile:
+            cache = open_store(config.compile_cache)
+            yield CompileCache(cache, config.run_name, setup.layout.device, ranks.local_rank == 0, ranks.rank == 0)
+        if chosen := config.callbacks.sampling:
+            writer, every = (
+                Writer(self.model.net, config.objective, setup.data.tokenizer),
+                setup.clock.steps(chosen.interval),
+            )
+            yield Samples(chosen, every, writer, self.model, self.weights, store, ranks, config.seed)
 
     def _small_files(self, state: State) -> SmallFiles:
         if self.folder.ranks.rank:
@@ -130,7 +156,8 @@ class Attempt:
             "position": data.train.position,
             "timestamp": timestamp_to_json(state.timestamp),
             "validated_step": self.status.validated_step,
-            "callbacks": {name: own for name, c in self._named_callbacks().items() if (own := c.state_dict())},
+            "callbacks": {name: own for name, c in self.stateful.items() if (own := stored_state(name, c))},
+            "microbatch": self.setup.microbatch,
             "config": redact(self.setup.config.model_dump(mode="json")),
             "data": data.identity(),
             "tokenizer": data.tokenizer.describe(),
@@ -150,9 +177,15 @@ class Attempt:
         self.status.validated_step = start.state["validated_step"]
         if start.saved:
             self.checkpointer.saved = start.step, self.status.validated_step
-        callbacks = self._named_callbacks()
         for name, state in start.state["callbacks"].items():
-            if name in callbacks:
-                callbacks[name].load_state_dict(state)
+            if name in self.stateful:
+                self.stateful[name].load_state_dict(state)
             else:
                 log.info(f"The callback {name} is no longer in use, so its state is left behind.")
+
+
+def _by_class(owners: Sequence[Callback | Algorithm]) -> dict[str, Callback | Algorithm]:
+    """With a count where one class occurs more than once."""
+    names = [type(owner).__name__ for owner in owners]
+    numbers = [names[:index].count(name) for index, name in enumerate(names)]
+    return {f"{name}-{n}" if n else name: owner for name, n, owner in zip(names, numbers, owners, strict=True)}

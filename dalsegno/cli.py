@@ -11,7 +11,15 @@ from dalsegno.commands import data, models, report, training
 from llm.errors import RunError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (training.train, data.prepare, data.merge, *models.COMMANDS, *report.COMMANDS, data.inspect):
+for command in (
+    training.train,
+    training.plan,
+    data.prepare,
+    data.merge,
+    *models.COMMANDS,
+    *report.COMMANDS,
+    data.inspect,
+):
     app.command()(command)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from llm.config.base import Duration, Interval, Name, SaveInterval, Section, WallTime, parse_time, require
-from llm.config.callbacks import CallbacksConfig
+from llm.config.callbacks import CallbacksConfig, CustomConfig
 from llm.config.data import DataConfig
 from llm.config.loggers import LoggersConfig
 from llm.config.model import ModelConfig
@@ -16,6 +16,8 @@ from llm.config.optim import AdamWConfig, DecayConfig, OptimizerConfig, Schedule
 from llm.config.parallel import ParallelConfig
 from llm.config.tasks import TaskConfig
 
+SELECTIVE_BREAKS = "selective cannot be compiled with expert parallelism or MegaBlocks; take full, or compile=false"
+
 
 class RunConfig(Section):
     run_name: Name
@@ -23,11 +25,14 @@ class RunConfig(Section):
     max_seq_len: Annotated[int, Field(ge=2)]
     max_duration: Duration
     global_train_batch_size: PositiveInt
-    device_train_microbatch_size: PositiveInt | None = None
+    device_train_microbatch_size: PositiveInt | Literal["auto"] | None = None
 
     device: Literal["auto", "cpu", "gpu"] = "auto"
     precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
     compile: bool | Literal["auto"] = "auto"
+    compile_cache: str | None = None
+    float8: Literal["tensorwise", "rowwise"] | None = None
+    attention_kernel: Literal["auto", "flash", "cudnn", "efficient", "math"] = "auto"
     deterministic: bool = False
 
     eval_interval: Interval | None = "1000ba"
@@ -58,6 +63,7 @@ class RunConfig(Section):
     scheduler: SchedulerConfig = DecayConfig()
     parallelism: ParallelConfig = ParallelConfig()
     callbacks: CallbacksConfig = CallbacksConfig()
+    algorithms: dict[Name, CustomConfig | None] = Field(default_factory=dict)
     loggers: LoggersConfig = LoggersConfig()
 
     @model_validator(mode="before")
@@ -96,7 +102,19 @@ class RunConfig(Section):
         model, degree, heads = self.model, self.parallelism.expert_degree, getattr(self.objective, "heads", 1)
         experts, spectral = model.moe.num_experts if model.moe else 1, "spectral" in model.mixers
         unlearnable = self.objective.name == "flow_matching" and model.init.residual == "zero"
+        split, attends = self.parallelism.tensor_degree, set(model.mixers) != {"spectral"}
         return [
+            (
+                not attends or model.kv_heads % split == 0,
+                "parallelism.tensor_degree",
+                f"must divide the {model.kv_heads} key-value heads",
+            ),
+            (self.compile is not True or not self.selective_would_break, "parallelism.recompute", SELECTIVE_BREAKS),
+            (
+                self.save_folder or not self.callbacks.profiler,
+                "callbacks.profiler",
+                "needs a save_folder for its traces",
+            ),
             (experts % degree == 0, "parallelism.expert_degree", f"{degree} does not divide model.moe.num_experts"),
             (heads <= model.n_layers, "objective.heads", f"each takes one of the {model.n_layers} layers"),
             (not (spectral and self.data.document_masking), "data.document_masking", "convolutions cross documents"),
@@ -111,6 +129,11 @@ class RunConfig(Section):
                 "flow matching's gates start at zero too, so no block would learn",
             ),
         ]
+
+    @property
+    def selective_would_break(self) -> bool:
+        breaks = self.parallelism.expert_degree > 1 or bool(self.model.moe and self.model.moe.backend == "megablocks")
+        return breaks and self.parallelism.recompute == "selective"
 
     def phases(self, clock: "Clock") -> tuple[int, int]:
         """The steps of warm-up, and those of a final decay where the schedule has one."""
@@ -130,10 +153,11 @@ class RunConfig(Section):
         """Raise `Conflicts` if the run cannot be laid out on this many ranks."""
         replicas, shards = self.parallelism.degrees(world, ranks_per_node)
         batch, ranks, moe = self.global_train_batch_size, replicas * shards, self.model.moe
-        even = not moe or self.parallelism.expert_degree == 1 or moe.num_experts * self.model.expert_size % shards == 0
+        copy, spread = shards * self.parallelism.tensor_degree, self.parallelism.expert_degree > 1
+        even = not (moe and spread) or moe.num_experts * self.model.expert_size % copy == 0
         require(
             (batch % ranks == 0, "global_train_batch_size", f"{batch} rows do not divide among {ranks} ranks"),
-            (even, "parallelism.expert_degree", f"the experts' total width must divide among the {shards} shards"),
+            (even, "parallelism.expert_degree", f"the experts' total width must divide among the {copy} shards"),
         )
 
 

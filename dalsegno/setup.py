@@ -1,16 +1,22 @@
 """What a run builds once, however often it rolls back."""
 
+import dataclasses
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from dalsegno.config import Clock, RunConfig
 from dalsegno.config_file import refusing_conflicts
 from dalsegno.feeds import Data, build_data, open_sources
-from dalsegno.machine import Machine, set_up
+from dalsegno.machine import Machine, choose_attention, set_up
+from dalsegno.sizing import Sizing
+from llm.attention_kernels import preference
 from llm.composer_model import LanguageModel
 from llm.config.optim import OptimizerConfig
+from llm.errors import UserError
+from llm.float8 import use_float8
 from llm.hardware import peak_flops
 from llm.model.backends import choose_backend
 from llm.model.transformer import Transformer
@@ -34,11 +40,19 @@ class Setup:
     clock: Clock
     peak_flops: float  # of all ranks together
     peak_origin: str
+    microbatch: int
+    attention_kernel: str | None
 
-    @property
-    def microbatch(self) -> int:
+    def as_recorded(self, state: dict[str, Any] | None) -> "Setup":
+        """Another microbatch would round differently, so `auto` keeps a checkpoint's as long as that fits."""
+        recorded = (state or {}).get("microbatch", self.microbatch)
+        if self.config.device_train_microbatch_size != "auto" or recorded == self.microbatch:
+            return self
         rows = self.config.global_train_batch_size // self.layout.data_size
-        return min(self.config.device_train_microbatch_size or rows, rows)
+        if recorded < self.microbatch and rows % recorded == 0:
+            return dataclasses.replace(self, microbatch=recorded)
+        log.info(f"The microbatch was {recorded} rows, and on this layout it is {self.microbatch}.")
+        return self
 
     def new_averages(self) -> dict[str, Average]:
         steps, chosen = self.clock.steps, self.config.callbacks.averaging
@@ -48,7 +62,10 @@ class Setup:
         """This rank's share of the model, with its values not yet set."""
         with torch.device("meta"):
             net = Transformer(self.config.model, self.config.max_seq_len, self.objective.role)
-        parallelize(net, self.layout, self.machine.dtype, self.machine.compile)
+        if self.config.float8:
+            use_float8(net, self.config.float8, self.layout.device, self.config.parallelism.tensor_degree)
+        kernels = preference(self.attention_kernel) if self.attention_kernel else ()
+        parallelize(net, self.layout, self.machine.dtype, self.machine.compile, kernels)
         return LanguageModel(net, self.objective, self.machine.dtype, self.config.global_train_batch_size)
 
 
@@ -65,7 +82,26 @@ def build_setup(config: RunConfig) -> Setup:
     with refusing_conflicts():
         config.phases(clock)
     rate, origin = peak_flops(machine.device, machine.dtype)
-    return Setup(config, machine, layout, objective, data, clock, layout.ranks.sum([rate])[0], origin)
+    microbatch = _microbatch(config, machine, layout)
+    kernel = layout.ranks.first(lambda: choose_attention(config, machine, microbatch))
+    return Setup(
+        config, machine, layout, objective, data, clock, layout.ranks.sum([rate])[0], origin, microbatch, kernel
+    )
+
+
+def _microbatch(config: RunConfig, machine: Machine, layout: Layout) -> int:
+    rows, wanted = config.global_train_batch_size // layout.data_size, config.device_train_microbatch_size
+    if wanted != "auto":
+        return min(wanted or rows, rows)
+    capacity, (replicas, shards, _) = min(layout.ranks.gather(machine.memory)), layout.mesh.shape
+    sizing = Sizing(config, machine.device.type == "cuda", machine.dtype, machine.compile)
+    if fitting := sizing.microbatch(config.parallelism, replicas, shards, capacity):
+        return fitting
+    need = sizing.memory(config.parallelism, replicas, shards, 1).total
+    raise UserError(
+        f"device_train_microbatch_size: even one row takes about {need / 1e9:.3g} of a rank's {capacity / 1e9:.3g} GB. "
+        "`dalsegno plan` suggests a layout that fits; a number in place of auto tries regardless."
+    )
 
 
 def summarize(setup: Setup, net: Transformer, folder: str) -> None:
@@ -77,15 +113,14 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
     )
     size = f"{config.model.n_layers} layers of width {config.model.d_model}"
     active = f", {count:,} active" if config.model.moe else ""
+    how = [
+        config.float8 and f"{config.float8} float8",
+        setup.attention_kernel and f"{setup.attention_kernel} attention",
+        "compiled" if machine.compile else "not compiled",
+    ]
     lines = [
-        (
-            "model",
-            f"{net.parameter_count():,} parameters{active}; {size}",
-        ),
-        (
-            "layout",
-            f"{setup.layout.describe()}, {machine.precision}, {'compiled' if machine.compile else 'not compiled'}",
-        ),
+        ("model", f"{net.parameter_count():,} parameters{active}; {size}"),
+        ("layout", ", ".join(filter(None, [setup.layout.describe(), machine.precision, *how]))),
         ("batch", f"{rows} rows of {config.max_seq_len} tokens, {setup.microbatch} at a time on each rank"),
         ("duration", f"{clock.total:,} steps, {tokens:,.0f} tokens ({tokens / count:.1f} a parameter)"),
         ("optimizer", _rates(config.optimizer, net)),

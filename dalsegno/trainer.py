@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from composer import Algorithm, Callback, DataSpec, Evaluator, Event, State, Timestamp, Trainer
+from composer.devices import DeviceCPU, DeviceGPU
 from composer.loggers import LoggerDestination
 
 from callbacks.averaging import Averaging, OnceUpdated
+from callbacks.deferred_sync import DeferredSync
 from callbacks.garbage_collection import GarbageCollection
 from callbacks.gradients import Gradients
 from callbacks.load_balancing import LoadBalancing
@@ -16,6 +18,7 @@ from callbacks.loss_scaler import LossScaler
 from callbacks.nan_guard import NanGuard
 from callbacks.stability import Stability
 from callbacks.step_seed import StepSeed
+from callbacks.step_split import StepSplit
 from callbacks.throughput import Throughput
 from callbacks.validation import Validation
 from dalsegno.setup import Setup
@@ -24,6 +27,7 @@ from llm.composer_model import LanguageModel, split_batch
 from llm.objectives.base import Batch
 from llm.optim.averages import Weights
 from llm.optim.schedules import rate_factor
+from llm.parallel.mesh import Layout
 from llm.step import StepStatus
 
 
@@ -45,6 +49,16 @@ class FixedBuckets(Algorithm):
         raise AssertionError("it matches no event")
 
 
+class PlacedGPU(DeviceGPU):
+    """Composer would move weights and optimizer state to the device, and so undo offloading."""
+
+    def module_to_device(self, module: Any) -> Any:
+        return module if isinstance(module, LanguageModel) else super().module_to_device(module)
+
+    def optimizer_to_device(self, optimizer: Any) -> Any:
+        return optimizer
+
+
 def core_callbacks(setup: Setup, model: LanguageModel, weights: Weights, status: StepStatus) -> list[Callback]:
     """In the order in which they must run."""
     config, layout, chosen = setup.config, setup.layout, setup.config.callbacks
@@ -52,15 +66,19 @@ def core_callbacks(setup: Setup, model: LanguageModel, weights: Weights, status:
     byte_lengths[: setup.data.tokenizer.vocab_size] = torch.from_numpy(setup.data.tokenizer.byte_lengths())
     callbacks = [
         StepSeed(config.seed, layout.ranks.rank),
+        StepSplit(model.net, weights.optimizer, layout),
+        DeferredSync(model.net) if config.parallelism.defer_gradient_sync else None,
         Stability(model.net, chosen.stability.batch_interval, status, layout.ranks) if chosen.stability else None,
         Gradients(status, config.optimizer.clip_norm),
         LossScaler(status) if setup.machine.precision == "amp_fp16" else None,
         NanGuard(chosen.nan_guard, status) if chosen.nan_guard else None,
-        LoadBalancing(model.net, chosen.load_balancing, status) if config.model.moe else None,
+        LoadBalancing(model.net, chosen.load_balancing, status, config.parallelism.tensor_degree)
+        if config.model.moe
+        else None,
         Averaging(weights, model, status, layout.ranks),
         GarbageCollection(chosen.garbage_collection.batch_interval) if chosen.garbage_collection else None,
         Throughput(model.net.flops_per_token(), setup.peak_flops, setup.data.train.epoch_rows, layout.device),
-        Validation(status, layout.ranks, byte_lengths.to(layout.device)),
+        Validation(status, layout, byte_lengths.to(layout.device)),
     ]
     return [callback for callback in callbacks if callback is not None]
 
@@ -78,6 +96,7 @@ def assemble(
     weights: Weights,
     callbacks: Sequence[Callback],
     loggers: Sequence[LoggerDestination],
+    algorithms: Sequence[Algorithm],
     step: int,
 ) -> Trainer:
     config, layout, total, optimizer = setup.config, setup.layout, setup.clock.total, weights.optimizer
@@ -88,7 +107,7 @@ def assemble(
     )
 
     def add_totals(batch: Batch) -> Batch:
-        totals = layout.ranks.sum(list(batch["counts"].values()))
+        totals = layout.sum(list(batch["counts"].values()))
         return batch | {"totals": {name: int(value) for name, value in zip(batch["counts"], totals, strict=True)}}
 
     def is_due(state: State, event: Event) -> bool:
@@ -99,7 +118,10 @@ def assemble(
         sets |= {f"average/{key}/{name}": OnceUpdated(own, average) for name, own in setup.data.validation.items()}
     evaluators = [
         Evaluator(
-            label=name, dataloader=_spec(loader), eval_interval=is_due, device_eval_microbatch_size=setup.microbatch
+            label=name,
+            dataloader=_spec(loader, layout),
+            eval_interval=is_due,
+            device_eval_microbatch_size=setup.microbatch,
         )
         for name, loader in sets.items()
     ]
@@ -112,15 +134,15 @@ def assemble(
         optimizers=optimizer,
         schedulers=scheduler,
         step_schedulers_every_batch=True,
-        train_dataloader=_spec(setup.data.train, batch_transforms=add_totals),
+        train_dataloader=_spec(setup.data.train, layout, batch_transforms=add_totals),
         spin_dataloaders=False,
         eval_dataloader=evaluators or None,
         max_duration=f"{total}ba",
         device_train_microbatch_size=setup.microbatch,
-        device="gpu" if gpu else "cpu",
+        device=PlacedGPU() if gpu else DeviceCPU(),
         # Composer refuses 16 bits on a CPU, and its float16 scaler knows nothing of shards or of the NaN guard.
         precision="amp_bf16" if gpu and setup.machine.precision == "amp_bf16" else "fp32",
-        algorithms=[FixedBuckets()] if not layout.sharded and layout.ranks.world > 2 else [],
+        algorithms=[*algorithms, *[FixedBuckets()] * (not layout.sharded and layout.ranks.world > 2)],
         ddp_sync_strategy="single_auto_sync",
         callbacks=list(callbacks),
         loggers=list(loggers),
@@ -128,12 +150,14 @@ def assemble(
     )
 
 
-def _spec(loader: Any, **options: Any) -> DataSpec:
+def _spec(loader: Any, layout: Layout, **options: Any) -> DataSpec:
+    """Composer adds up whole batches over all ranks, and weights microbatches on each."""
+    counts = layout.counts_its_rows
     return DataSpec(
         loader,
         split_batch=split_batch,
-        get_num_samples_in_batch=lambda batch: len(batch["input_ids"]),
-        get_num_tokens_in_batch=lambda batch: batch["counts"]["tokens"],
+        get_num_samples_in_batch=lambda batch: len(batch["input_ids"]) * (counts or "last_part" in batch),
+        get_num_tokens_in_batch=lambda batch: batch["counts"]["tokens"] * counts,
         **options,
     )
 

@@ -36,5 +36,6 @@ class LanguageModel(ComposerModel):
 def split_batch(batch: Batch, rows: int) -> list[Batch]:
     return [
         {key: value[start : start + rows] if isinstance(value, Tensor) else value for key, value in batch.items()}
+        | {"last_part": start + rows >= len(batch["input_ids"])}
         for start in range(0, len(batch["input_ids"]), rows)
     ]

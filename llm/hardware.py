@@ -4,17 +4,22 @@ import time
 
 import torch
 
-# Dense 16-bit TFLOP/s from the makers' data sheets. The first name found in the device's name counts.
-GPU_TFLOPS = {
-    "GB200": 2500, "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989,
-    "A100": 312, "A10G": 70, "A10": 125, "A40": 150, "L40S": 362, "L40": 181, "L4": 121, "T4": 65, "V100": 125,
-    "RTX 4090": 165, "RTX 3090": 71, "MI300X": 1307,
+# Dense 16-bit TFLOP/s and GB, from the makers' data sheets. The first name found in the device's name counts.
+GPUS = {
+    "GB200": (2500, 186), "B200": (2250, 180), "H200 NVL": (835, 141), "H200": (989, 141), "H100 NVL": (835, 94),
+    "H100 PCIe": (756, 80), "H100": (989, 80), "A100 40GB": (312, 40), "A100": (312, 80), "A10G": (70, 24),
+    "A10": (125, 24), "A40": (150, 48), "L40S": (362, 48), "L40": (181, 48), "L4": (121, 24), "T4": (65, 16),
+    "V100": (125, 16), "RTX 4090": (165, 24), "RTX 3090": (71, 24), "MI300X": (1307, 192),
 }  # fmt: skip
 
 
+def listed(name: str) -> tuple[int, int] | None:
+    words = f" {name.replace('-', ' ').upper()} "
+    return next((sheet for model, sheet in GPUS.items() if f" {model.upper()} " in words), None)
+
+
 def listed_flops(name: str) -> float | None:
-    words = f" {name.replace('-', ' ')} "
-    return next((rate * 1e12 for model, rate in GPU_TFLOPS.items() if f" {model} " in words), None)
+    return sheet[0] * 1e12 if (sheet := listed(name)) else None
 
 
 def measured_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.2) -> float:

@@ -28,7 +28,7 @@ BASE = {
     "max_duration": "6ba",
     "global_train_batch_size": 12,
     "device": "cpu",
-    "model": {"d_model": 24, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "pad_vocab_to": 7, "init": {"std": 0.2}},
+    "model": {"d_model": 24, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "pad_vocab_to": 14, "init": {"std": 0.2}},
     "optimizer": {"name": "sgd", "lr": 0.3},
     "scheduler": {"name": "linear", "t_warmup": "2ba"},
     "eval_interval": "3ba",
@@ -36,6 +36,7 @@ BASE = {
 }
 ADAM = ("optimizer={name: adamw, lr: 0.01}", "model.dropout=0.2", "model.attention_dropout=0.1")
 FSDP = "parallelism.strategy=fsdp"
+TENSOR = (FSDP, "parallelism.tensor_degree=2")
 
 
 def prepare(inputs, out, seq_len=16, *, workers=None, overwrite=False, part=(1, 1), val=(), **settings):

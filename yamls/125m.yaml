@@ -23,7 +23,7 @@ data:
   made_from: hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT
   prepare: {tokenizer: openai-community/gpt2, val_fraction: 0.001}
 
-optimizer: {name: adamw, lr: 6e-4}
+optimizer: {name: muon, scale: adamw, lr: 6e-4, weight_decay: 0.1}
 scheduler: {name: cosine, t_warmup: 0.1dur, alpha_f: 0.1}
 
 eval_interval: 250ba

@@ -19,7 +19,7 @@ data:
   made_from: hf://datasets/HuggingFaceFW/fineweb-edu/sample/350BT
   prepare: {tokenizer: openai-community/gpt2, val_fraction: 0.0001}
 
-optimizer: {name: adamw, lr: 3e-4}
+optimizer: {name: muon, scale: adamw, lr: 3e-4, weight_decay: 0.1}
 scheduler: {name: cosine, t_warmup: 0.03dur, alpha_f: 0.1}
 parallelism: {strategy: hybrid}
 

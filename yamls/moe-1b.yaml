@@ -18,7 +18,7 @@ data:
   made_from: hf://datasets/HuggingFaceFW/fineweb-edu/sample/100BT
   prepare: {tokenizer: openai-community/gpt2, val_fraction: 0.0002}
 
-optimizer: {name: adamw, lr: 4e-4}
+optimizer: {name: muon, scale: adamw, lr: 4e-4, weight_decay: 0.1}
 scheduler: {name: cosine, t_warmup: 0.03dur, alpha_f: 0.1}
 parallelism: {strategy: fsdp}  # on eight GPUs or more, add expert_degree: 8
 

@@ -6,7 +6,8 @@ import typer
 from typer import Option
 
 from dalsegno import messages
-from dalsegno.commands.options import Config, Overrides
+from dalsegno.commands.options import AsJson, Config, Overrides
+from dalsegno.printing import show
 
 
 def train(
@@ -32,3 +33,24 @@ def train(
         settings.check_ranks(nodes * ranks, ranks)
     placement = Placement(ranks, nodes, node_rank, master_addr, master_port)
     raise typer.Exit(launch([config, *(overrides or ())], placement, grace))
+
+
+def plan(
+    config: Config,
+    overrides: Overrides = None,
+    device: Annotated[str, Option(help="A GPU's name, such as A100, or cpu.")] = "H100",
+    count: Annotated[int, Option("-n", "--devices", min=1, help="How many, over all nodes.")] = 1,
+    per_node: Annotated[int, Option(min=1, help="How many in a node.")] = 8,
+    memory_gb: Annotated[float | None, Option(min=0.001, help="Of one device, if not its data sheet's.")] = None,
+    tflops: Annotated[float | None, Option(min=0.001, help="Of one device, if not its data sheet's.")] = None,
+    mfu: Annotated[float, Option(min=0.001, max=1, help="The share of that rate which the time assumes.")] = 0.4,
+    as_json: AsJson = False,
+) -> None:
+    """Work out parameters, memory and time without training, and suggest a layout that fits."""
+    from dalsegno.config_file import load_config
+
+    settings = load_config(config, overrides or ())
+
+    from dalsegno import planning
+
+    show(planning.plan(settings, planning.describe_cluster(device, count, per_node, memory_gb, tflops), mfu), as_json)

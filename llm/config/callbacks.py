@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from llm.config.base import Interval, Name, Probability, Section, Span, require
 
@@ -59,6 +59,23 @@ class StabilityConfig(Section):
     batch_interval: PositiveInt = 10
 
 
+class ProfilerConfig(Section):
+    steps: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (5,)
+    memory: bool = False
+    stacks: bool = False
+
+
+class CustomConfig(Section):
+    target: str
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _names_a_class(self) -> Self:
+        source, _, name = self.target.rpartition(":")
+        require((source and name.isidentifier(), "target", "is written package.module:Class or file.py:Class"))
+        return self
+
+
 class CallbacksConfig(Section):
     nan_guard: NanGuardConfig | None = NanGuardConfig()
     garbage_collection: GarbageCollectionConfig | None = GarbageCollectionConfig()
@@ -66,3 +83,5 @@ class CallbacksConfig(Section):
     sampling: SamplingConfig | None = None
     averaging: dict[Name, AverageConfig] = Field(default_factory=dict)
     stability: StabilityConfig | None = None
+    profiler: ProfilerConfig | None = None
+    custom: dict[Name, CustomConfig | None] = Field(default_factory=dict)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from llm.errors import UserError
 from llm.model.feed_forward import activate
+from llm.model.products import looped_mm
 
 if TYPE_CHECKING:
     from llm.config.model import Activation, ModelConfig
@@ -50,8 +51,9 @@ def combine(x: Tensor, outputs: Tensor, weights: Tensor, order: Tensor) -> Tenso
     return torch.zeros_like(x, dtype=weighted.dtype).index_add_(0, order // weights.shape[1], weighted).type_as(x)
 
 
-@torch.compiler.disable  # its shapes depend on the data
 def sorted_experts(x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices) -> Tensor:
+    if torch.compiler.is_compiling():  # the shapes below depend on the data
+        return looped_experts(x, weights, choices, matrices)
     order, ends = sort_by_expert(choices, matrices.count)
     sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
     order = order[: sum(sizes)]
@@ -66,10 +68,25 @@ def sorted_experts(x: Tensor, weights: Tensor, choices: Tensor, matrices: Matric
 
 
 def grouped_experts(x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices) -> Tensor:
+    return _in_groups(x, weights, choices, matrices, native=True)
+
+
+def looped_experts(x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices) -> Tensor:
+    """The sorted back end's products, in a form whose shapes are fixed."""
+    return _in_groups(x, weights, choices, matrices, native=False)
+
+
+def _in_groups(x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, native: bool) -> Tensor:
     # Rows past the last group would be left uninitialised, so the last expert takes them, at their weight of 0.
     order, ends = sort_by_expert(choices.clamp(max=matrices.count - 1), matrices.count)
     gate, up, down = matrices.map(lambda matrix: matrix.type_as(x).unflatten(0, (-1, matrices.size)))[:3]
-    product = functools.partial(F.grouped_mm, offs=ends.int())  # type: ignore[attr-defined, unused-ignore]
+    ends = ends.int() if native else ends.cpu()
+
+    def product(rows: Tensor, stack: Tensor) -> Tensor:
+        if native:
+            return F.grouped_mm(rows, stack, offs=ends)  # type: ignore[attr-defined, unused-ignore]
+        return looped_mm(rows, stack, ends)
+
     rows = x.index_select(0, order // choices.shape[1])
     hidden = activate(matrices.activation, product(rows, up.mT), None if gate is None else product(rows, gate.mT))
     return combine(x, product(hidden, down), weights, order)

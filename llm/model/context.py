@@ -18,6 +18,7 @@ class Context(NamedTuple):
     real: Tensor | None = None  # [B, L], false at padding
     time: Tensor | None = None  # [B, cond_dim], under flow matching
     decoding: bool = False
+    length: int = 0  # L
 
 
 class LayerCache:

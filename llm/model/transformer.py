@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -26,16 +26,28 @@ if TYPE_CHECKING:
     from llm.config.model import ModelConfig
 
 
+class Split(Protocol):
+    """The holders of equal, consecutive parts of the vocabulary."""
+
+    rank: int
+
+    def stack(self, x: Tensor) -> Tensor: ...
+
+
 class OutputLayer(NamedTuple):
     """The map from hidden states to logits, handed to whoever wants to apply it in chunks."""
 
     weight: Tensor  # [V padded, d]
     vocab_size: int
     soft_cap: float | None
+    split: Split | None = None  # if set, `weight` is one part
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits of the real ids only."""
-        logits = F.linear(hidden, self.weight)[..., : self.vocab_size].float()
+        logits = F.linear(hidden, self.weight)
+        if self.split is not None:
+            logits = self.split.stack(logits).movedim(0, -2).flatten(-2)
+        logits = logits[..., : self.vocab_size].float()
         return self.soft_cap * torch.tanh(logits / self.soft_cap) if self.soft_cap else logits
 
 
@@ -101,6 +113,11 @@ class Transformer(nn.Module):
         self.modulation = Modulation(role.cond_dim, width, 2) if role.cond_dim else None
         self.output = None if config.tie_embeddings else Table(ids, width, output_std, config.pad_vocab_to)
         self.output_bias = Bias(len(self.embedding.weight)) if config.output_bias else None
+        self.computes_on: torch.device | None = None  # where that is not where the weights rest
+
+    @property
+    def device(self) -> torch.device:
+        return self.computes_on or self.embedding.weight.device
 
     def forward(
         self,
@@ -179,6 +196,7 @@ class Transformer(nn.Module):
             real=real,
             time=None if self.time is None else self.time(time),
             decoding=cache is not None,
+            length=tokens.shape[1],
         )
 
     def initial_values(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -14,6 +14,7 @@ from llm.model.transformer import Role, Transformer
 #   places [B]                each row's position in the run's stream of rows
 #   documents [B, L]          with document masking
 #   validation                present in a validation batch, whose places are its rows' numbers
+#   last_part                 in a microbatch: whether it ends its batch
 #   counts                    {name: how many things this rank's batch holds}, as host integers
 #   totals                    the same over the global batch
 Batch = dict[str, Any]

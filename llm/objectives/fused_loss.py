@@ -7,13 +7,15 @@ N tokens, C of them in a chunk, d channels, V ids.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from llm.model.masks import compiled
-from llm.model.transformer import OutputLayer
+from llm.model.transformer import OutputLayer, Split
 
 IGNORE = -100
 # Logits in a chunk. Smaller chunks leave the matrix products short of their full rate. A GPU takes more only when
@@ -45,15 +47,24 @@ def fused_loss(
     1 - p(target) where the current id is the target, and -log p(target) - p(current) elsewhere.
     """
     hidden, targets, device = hidden.flatten(0, -2), targets.flatten(), hidden.device.type
-    if chunk is None:
-        chunk = 1 << max(CHUNK_LOGITS[device == "cuda" and compile] // len(layer.weight), 1).bit_length() - 1
+    chunk = chunk or chunk_size(len(layer.weight), device == "cuda" and compile)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    settings = _Settings(layer.vocab_size, layer.soft_cap, z_loss, torch.is_grad_enabled())
+    first = 0 if layer.split is None else layer.split.rank * len(layer.weight)
+    settings = _Settings(layer.vocab_size - first, layer.soft_cap, z_loss, torch.is_grad_enabled())
     weights = (targets != IGNORE) * (1.0 if weights is None else weights.flatten().float())
     ids = torch.stack([targets.clamp(min=0), *([] if current is None else [current.flatten()])], dim=1)
+    score: Any = compiled(_score) if compile else _score
+    if layer.split is not None:
+        score, ids = functools.partial(_score_part, split=layer.split, compile=compile), ids - first
+    elif dtype == torch.float32 and hidden.is_cpu and not settings.soft_cap:
+        score = _score_in_place
     with torch.autocast(device, enabled=False):
-        total, nll, z = _Fused.apply(hidden.to(dtype), layer.weight, ids, weights, settings, chunk, compile)
+        total, nll, z = _Fused.apply(hidden.to(dtype), layer.weight, ids, weights, settings, chunk, score)
     return Scores(total, nll.where(targets != IGNORE, 0.0), z.where(targets != IGNORE, 0.0))
+
+
+def chunk_size(ids: int, large: bool) -> int:
+    return 1 << max(CHUNK_LOGITS[large] // ids, 1).bit_length() - 1
 
 
 class _Settings(NamedTuple):
@@ -75,21 +86,50 @@ def _terms(chosen: Tensor, lse: Tensor, ids: Tensor, z_loss: float) -> tuple[Ten
     return loss[:, 0], z_loss * lse[:, 0] ** 2, sparse.sum(dim=1, keepdim=True) + 2 * z_loss * lse, sparse
 
 
-def _score(logits: Tensor, ids: Tensor, settings: _Settings) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Loss, z-loss and gradient for logits [C, V]. Written without scatters, so that it compiles to one kernel."""
+def _capped(logits: Tensor, settings: _Settings) -> tuple[Tensor, Tensor]:
+    """The logits in float32 under the cap, and the same with the padding ids ruled out."""
     columns, cap = torch.arange(logits.shape[1], device=logits.device), settings.soft_cap
     capped = cap * torch.tanh(logits.float() / cap) if cap else logits.float()
-    real = capped.masked_fill(columns >= settings.vocab_size, -torch.inf)
-    lse = real.logsumexp(dim=1, keepdim=True)
-    loss, z, dense, sparse = _terms(real.gather(1, ids), lse, ids, settings.z_loss)
-    if not settings.gradients:
-        return loss, z, None
+    return capped, capped.masked_fill(columns >= settings.vocab_size, -torch.inf)
+
+
+def _gradient(capped: Tensor, real: Tensor, ids: Tensor, factors: tuple[Tensor, ...], cap: float | None) -> Tensor:
+    """Written without scatters, so that it compiles to one kernel."""
+    (lse, dense, sparse), columns = factors, torch.arange(real.shape[1], device=real.device)
     gradient = (real - lse).exp() * dense
     for at in range(ids.shape[1]):
         gradient = gradient - (columns == ids[:, at, None]) * sparse[:, at, None]
-    if cap:
-        gradient = gradient * (1 - (capped / cap) ** 2)
-    return loss, z, gradient.type_as(logits)
+    return gradient * (1 - (capped / cap) ** 2) if cap else gradient
+
+
+def _score(logits: Tensor, ids: Tensor, settings: _Settings) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Loss, z-loss and gradient for logits [C, V]."""
+    capped, real = _capped(logits, settings)
+    return _finish(logits, ids, real.logsumexp(dim=1, keepdim=True), real.gather(1, ids), settings, (capped, real))
+
+
+def _finish(
+    logits: Tensor, ids: Tensor, lse: Tensor, chosen: Tensor, settings: _Settings, ready: tuple[Tensor, Tensor] | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    loss, z, dense, sparse = _terms(chosen, lse, ids, settings.z_loss)
+    if not settings.gradients:
+        return loss, z, None
+    capped, real = ready or _capped(logits, settings)
+    return loss, z, _gradient(capped, real, ids, (lse, dense, sparse), settings.soft_cap).type_as(logits)
+
+
+def _own_statistics(logits: Tensor, ids: Tensor, settings: _Settings) -> Tensor:
+    real, inside = _capped(logits, settings)[1], ids.clamp(0, logits.shape[1] - 1)
+    return torch.cat([real.logsumexp(dim=1, keepdim=True), real.gather(1, inside).where(ids == inside, 0.0)], dim=1)
+
+
+def _score_part(
+    logits: Tensor, ids: Tensor, settings: _Settings, split: Split, compile: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`_score` for one part of the vocabulary, from whose start `ids` count. Only a few numbers a token travel."""
+    statistics, finish = (compiled(step) if compile else step for step in (_own_statistics, _finish))
+    parts = split.stack(statistics(logits, ids, settings))
+    return finish(logits, ids, parts[..., :1].logsumexp(dim=0), parts[..., 1:].sum(dim=0), settings, None)
 
 
 def _score_in_place(logits: Tensor, ids: Tensor, settings: _Settings) -> tuple[Tensor, Tensor, Tensor]:
@@ -123,14 +163,11 @@ class _Fused(torch.autograd.Function):
         weights: Tensor,
         settings: _Settings,
         chunk: int,
-        compile: bool,
+        score: Callable[..., Any],
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.dtypes, ctx.largest = (hidden.dtype, weight.dtype), weights.max().clamp(min=1.0)
         weight, relative = weight.to(hidden.dtype), (weights / ctx.largest)[:, None]  # at most 1, for float16's sake
         full = hidden.dtype == torch.float32
-        score: Any = compiled(_score) if compile else _score
-        if full and hidden.is_cpu and not settings.soft_cap:
-            score = _score_in_place
         nll, z = hidden.new_empty(2, len(hidden), dtype=torch.float32)
         logits = hidden.new_empty(min(chunk, len(hidden)), len(weight))
         if settings.gradients:

@@ -10,16 +10,22 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from llm.model.backends import Matrices, combine, sort_by_expert
 from llm.model.moe import Experts
+from llm.parallel.axis import ScaleGradient
 
 
-def spread_experts(experts: Experts, mesh: DeviceMesh) -> None:
-    for name, matrix in list(experts.named_parameters()):
-        experts.register_parameter(name, nn.Parameter(distribute_tensor(matrix, mesh, [Shard(0)], src_data_rank=None)))
+def spread_experts(experts: Experts, mesh: DeviceMesh, tensor_degree: int) -> None:
     at_home, group, ranks = experts.backend, mesh.get_group(), mesh.size()
 
     def own_part(matrix: Any) -> Tensor:
         # These experts see the tokens of the whole group, and FSDP averages only over their other holders.
-        return _ScaleGradient.apply(matrix.to_local(), 1 / ranks)
+        # Among those, ranks that hold stretches of the same rows should have been summed.
+        return ScaleGradient.apply(matrix.to_local() if ranks > 1 else matrix, tensor_degree / ranks)
+
+    if ranks == 1:
+        experts.backend = lambda x, weights, choices, matrices: at_home(x, weights, choices, matrices.map(own_part))
+        return
+    for name, matrix in list(experts.named_parameters()):
+        experts.register_parameter(name, nn.Parameter(distribute_tensor(matrix, mesh, [Shard(0)], src_data_rank=None)))
 
     @torch.compiler.disable  # the sizes of the exchange depend on the data
     def exchange(x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices) -> Tensor:
@@ -49,14 +55,3 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return _AllToAll.apply(gradient, *ctx.way_back), None, None, None
-
-
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
-        ctx.factor = factor
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * ctx.factor, None

@@ -7,8 +7,10 @@ from torch.distributed.tensor import DTensor
 
 def local(tensor: Tensor) -> Tensor:
     """A view, without gradient: writing to it changes the tensor."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    if isinstance(tensor, DTensor):
+        with torch.no_grad():  # a DTensor's own detach() goes through its slow dispatch
+            tensor = tensor.to_local()
+    return tensor.detach()
 
 
 def offsets(tensor: Tensor) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from llm.parallel.local import local, offsets
 from llm.parallel.mesh import Layout
 
-_ROUND = 2**26  # elements that a rank takes on, and that it holds pieces of, between two exchanges
+ROUND = 2**26  # elements that a rank takes on, and that it holds pieces of, between two exchanges
 
 
 class _Piece(NamedTuple):
@@ -63,7 +63,7 @@ class MatrixWork:
         for job in sorted(jobs, key=cost, reverse=True):
             at_home = {piece.holder for piece in job.pieces if _size(piece.shape) == _size(job.shape)}
             rank = min((rank for rank in load if not at_home or rank[1] in at_home), key=load.__getitem__)
-            if rounds[-1] and (taken[rank] >= _ROUND or sum(taken.values()) >= 4 * _ROUND * self.size):
+            if rounds[-1] and (taken[rank] >= ROUND or sum(taken.values()) >= 4 * ROUND * self.size):
                 rounds, taken = [*rounds, []], dict.fromkeys(load, 0)
             load[rank], taken[rank] = load[rank] + cost(job), taken[rank] + _size(job.shape)
             rounds[-1].append(job._replace(replica=rank[0], owner=rank[1]))

@@ -24,11 +24,16 @@ class Layout:
     @property
     def data_size(self) -> int:
         """How many ranks see different rows."""
-        return self.ranks.world // self.mesh["tensor"].size()
+        return self.ranks.world // self.config.tensor_degree
 
     @property
     def data_rank(self) -> int:
-        return self.ranks.rank // self.mesh["tensor"].size()
+        return self.ranks.rank // self.config.tensor_degree
+
+    @property
+    def counts_its_rows(self) -> bool:
+        """True on one of the ranks that share their rows."""
+        return self.ranks.rank % self.config.tensor_degree == 0
 
     @property
     def sharded(self) -> bool:
@@ -36,14 +41,15 @@ class Layout:
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """Over the ranks that see different rows. Those that share their rows must give the same values."""
-        return self.ranks.sum([value * (self.mesh["tensor"].get_local_rank() == 0) for value in values])
+        return self.ranks.sum([value if self.counts_its_rows else 0 for value in values])
 
     def describe(self) -> str:
         world, (replicas, shards, _) = self.ranks.world, self.mesh.shape
         hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         how = {"ddp": "DDP" if world > 1 else "", "fsdp": "FSDP", "hybrid": f"{replicas} replicas of {shards} shards"}
-        experts = f"experts over {self.config.expert_degree} ranks" if self.expert_mesh is not None else ""
-        return ", ".join(filter(None, [f"{world} x {hardware}", how[self.config.strategy], experts]))
+        degrees = {"layers": self.config.tensor_degree, "experts": self.config.expert_degree}
+        splits = [f"{what} over {degree} ranks" for what, degree in degrees.items() if degree > 1]
+        return ", ".join(filter(None, [f"{world} x {hardware}", how[self.config.strategy], *splits]))
 
 
 def join(config: ParallelConfig, device: torch.device) -> Layout:
@@ -56,11 +62,19 @@ def join(config: ParallelConfig, device: torch.device) -> Layout:
         alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if world == 1 else {}
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=NO_TIMEOUT, **alone)  # type: ignore[arg-type]
     replicas, shards = config.degrees(world, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
-    mesh = init_device_mesh(device.type, (replicas, shards, 1), mesh_dim_names=("replicate", "shard", "tensor"))
-    expert_mesh = None
-    if (experts := config.expert_degree) > 1:
-        shape = replicas, shards // experts, experts
+    return arrange(config, device, replicas, shards, Ranks())
+
+
+def arrange(config: ParallelConfig, device: torch.device, replicas: int, shards: int, ranks: Ranks) -> Layout:
+    tensor, experts = config.tensor_degree, config.expert_degree
+    mesh = init_device_mesh(device.type, (replicas, shards, tensor), mesh_dim_names=("replicate", "shard", "tensor"))
+    groups, expert_mesh, replica_group = mesh.get_all_groups(), None, mesh["shard"].get_group()
+    if experts > 1 or tensor > 1:
+        shape = replicas, shards * tensor // experts, experts
         expert_mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard", "expert"))
-    for group in [*mesh.get_all_groups(), *(expert_mesh.get_all_groups() if expert_mesh is not None else ())]:
+        groups += expert_mesh.get_all_groups()
+    if tensor > 1:
+        replica_group = init_device_mesh(device.type, (replicas, shards * tensor)).get_group(1)
+    for group in [*groups, replica_group]:
         dist.distributed_c10d._set_pg_timeout(NO_TIMEOUT, group)  # a mesh's groups do not inherit it
-    return Layout(config, device, Ranks(), mesh, expert_mesh, mesh["shard"].get_group())
+    return Layout(config, device, ranks, mesh, expert_mesh, replica_group)

@@ -1,49 +1,96 @@
-"""Turn a one-device network into this rank's share of it. The order matters: experts, compile, recompute, shard."""
+"""Turn a one-device network into this rank's share of it. The order matters: split, compile, recompute, shard."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.utils.checkpoint import checkpoint
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+from torch.nn.attention import SDPBackend
 
 from llm import compat
 from llm.model.backends import choose_backend
 from llm.model.moe import Experts
 from llm.model.transformer import Transformer
+from llm.parallel.blocks import tune
 from llm.parallel.experts import spread_experts
 from llm.parallel.local import assign
 from llm.parallel.mesh import Layout
+from llm.parallel.tensor import check_splits, split_layers
 
 
-def parallelize(net: Transformer, layout: Layout, dtype: torch.dtype, compile: bool) -> None:
+def parallelize(
+    net: Transformer, layout: Layout, dtype: torch.dtype, compile: bool, kernels: Sequence[SDPBackend] = ()
+) -> None:
     """Take a network on the meta device and leave it on the real one, with its values not yet set.
 
     Replication without sharding is left to Composer, which wraps such a model in DDP.
     """
-    experts = [module for module in net.modules() if isinstance(module, Experts)]
-    for module in experts:
+    config, split = layout.config, layout.config.tensor_degree > 1
+    if split:
+        check_splits(net, config.tensor_degree, layout.mesh["shard"].size())
+        split_layers(net, layout.mesh["tensor"])
+    for module in _experts(net):
         module.backend = choose_backend(net.config, layout.device, dtype)[1]
         if layout.expert_mesh is not None:
-            spread_experts(module, layout.expert_mesh["expert"])
-    for block in net.blocks:
-        _tune(block, layout.config.recompute == "full", compile)
+            spread_experts(module, layout.expert_mesh["expert"], config.tensor_degree)
+    for layer, block in enumerate(net.blocks):
+        tune(block, config.recompute_in(layer), compile, split, kernels)
     if layout.sharded:
-        if layout.device.type == "cpu":
-            compat.fix_cpu_sharding()
-        mesh = _data_axes(layout.mesh)
-        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        if layout.expert_mesh is not None:
-            for module in experts:
-                fully_shard(module, mesh=_data_axes(layout.expert_mesh), mp_policy=policy)
-        for block in net.blocks:
-            # The last block is needed again at once, by the backward pass.
-            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=block is not net.blocks[-1])
-        fully_shard(net, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-    net.to_empty(device=layout.device)
+        _shard(net, layout, dtype)
+    net.to_empty(device="cpu" if config.cpu_offload else layout.device)
+    net.computes_on = layout.device
+    for module in net.modules():  # FSDP fetches offloaded parameters, and knows nothing of buffers
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer.to(layout.device))
+
+
+def _experts(root: nn.Module) -> list[Experts]:
+    return [module for module in root.modules() if isinstance(module, Experts)]
+
+
+def _shard(net: Transformer, layout: Layout, dtype: torch.dtype) -> None:
+    config, shards = layout.config, layout.mesh["shard"].size()
+    if layout.device.type == "cpu":
+        compat.fix_cpu_sharding()
+    options: dict[str, Any] = {
+        "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    }
+    if config.cpu_offload:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=layout.device.type == "cuda")
+    if layout.expert_mesh is not None:
+        for module in _experts(net):
+            mesh = _data_axes(layout.expert_mesh)
+            fully_shard(module, mesh=mesh, reshard_after_forward=config.reshard_after_forward, **options)
+
+    def side(parameter: nn.Parameter) -> Shard:
+        """FSDP cannot cut unevenly a side that tensor parallelism has cut already."""
+        cut = isinstance(parameter, DTensor) and parameter.placements[0] == Shard(0)
+        return Shard(1 if cut and len(parameter) % (config.tensor_degree * shards) else 0)
+
+    options |= {"mesh": _data_axes(layout.mesh), "shard_placement_fn": side}
+    for block in net.blocks:
+        # The last block is needed again at once, by the backward pass.
+        fully_shard(
+            block, reshard_after_forward=config.reshard_after_forward and block is not net.blocks[-1], **options
+        )
+    fully_shard(net, reshard_after_forward=False, **options)
+    if config.prefetch_blocks:
+        _prefetch(net, config.prefetch_blocks)
+
+
+def _prefetch(net: Transformer, count: int) -> None:
+    def units(blocks: Sequence[nn.Module]) -> list[FSDPModule]:
+        return [module for block in blocks for module in block.modules() if isinstance(module, FSDPModule)]
+
+    blocks: list[Any] = list(net.blocks)
+    # Validation runs only the first head. Weights fetched for another would be used, stale, by the next step.
+    always_run = blocks[: len(blocks) - net.role.heads + 1]
+    for layer, block in enumerate(blocks):
+        block.set_modules_to_forward_prefetch(units(always_run[layer + 1 : layer + 1 + count]))
+        block.set_modules_to_backward_prefetch(units(blocks[:layer][::-1][:count]))
 
 
 def _data_axes(mesh: DeviceMesh) -> DeviceMesh:
@@ -60,19 +107,3 @@ def reshard(net: nn.Module) -> None:
     for module in net.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-
-
-def _tune(block: nn.Module, recompute: bool, compile: bool) -> None:
-    """Replace the block's `forward`, so that parameter names stay and FSDP's hooks stay out of the compiled graph."""
-    plain: Callable[..., Any] = block.forward
-    training = torch.compile(plain, dynamic=False) if compile else plain
-    if recompute:
-        # Outside the compiled graph: inside, one break, as at an exchange of tokens, would undo the compilation.
-        training = functools.partial(checkpoint, training, use_reentrant=False)
-
-    def forward(*inputs: Any) -> Any:
-        # Validation and sampling change shapes and modes, and would each pay for a compilation.
-        return training(*inputs) if torch.is_grad_enabled() else plain(*inputs)
-
-    if recompute or compile:
-        block.forward = forward  # type: ignore[method-assign]

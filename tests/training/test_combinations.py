@@ -13,7 +13,7 @@ from dalsegno.models import load_model
 from llm.data.tokenizer import learn_tokenizer, load_tokenizer
 from llm.errors import UserError
 from llm.eval.judge import Judge, entropy
-from tests.harness import FSDP, assert_close, assert_identical
+from tests.harness import FSDP, TENSOR, assert_close, assert_identical
 from tests.hooks import stop_after
 
 MIXERS = {
@@ -54,6 +54,7 @@ def test_it_learns_shards_resumes_and_generates(new_run, reference, kinds):
     # Without the samples, which shows too that drawing them leaves training as it is.
     resumed = new_run(*settings, f"load_path={sharded.folder}/checkpoints/step-2").train(ranks=2)
     assert_identical(resumed, sharded)
+    assert_close(new_run(*settings, *TENSOR).train(ranks=4), alone)
     text = load_model(resumed.location, "cpu").generate("the", 8)
     assert text.startswith("the") and len(text) > 3
 

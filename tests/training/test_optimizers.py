@@ -75,7 +75,7 @@ AVERAGES = (
     "callbacks.averaging={ema: {decay: 0.6, train_loss_interval: 1, host_memory: true},"
     " poly: {method: polynomial, power: 2, period: 2ba}, tail: {method: mean, start: 3ba}}"
 )
-EVERY_STEP = ("save_interval=1ba", "save_num_checkpoints_to_keep=-1", "model.d_model=20")
+EVERY_STEP = ("save_interval=1ba", "save_num_checkpoints_to_keep=-1", "model.d_model=20", "model.head_dim=6")
 
 
 @pytest.fixture(scope="module")

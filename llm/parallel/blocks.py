@@ -1,0 +1,71 @@
+"""How a block runs in training: compiled, recomputed, and with the chosen attention kernel."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from llm.parallel.tensor import with_locals
+
+Forward = Callable[..., Any]
+_DEAR = ("scaled_dot_product", "flex_attention", "dalsegno.convolve", "reduce_scatter")
+
+
+def tune(block: nn.Module, recompute: str, compile: bool, split: bool, kernels: Sequence[SDPBackend]) -> None:
+    """Replace the block's `forward`, so that parameter names stay and FSDP's hooks stay out of the compiled graph."""
+    if recompute == "none" and not (compile or split or kernels):
+        return
+    plain: Forward = block.forward
+    training, width = plain, block.get_parameter("mixer_norm.weight").shape[0]
+    if compile:
+        # All blocks share one function, so each kind of block and of microbatch counts against this limit.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        training = torch.compile(_selectively(plain, width) if recompute == "selective" else plain, dynamic=False)
+    if kernels:  # only in training: cuDNN makes a new plan for each length, and decoding has many
+        training = _preferring(training, kernels)
+    if split:
+        training, plain = with_locals(training, [block]), with_locals(plain, [block])
+    if recompute == "full":
+        # Outside the compiled graph: inside, one break, as at an exchange of tokens, would undo the compilation.
+        training = functools.partial(checkpoint, training, use_reentrant=False)
+    elif recompute == "selective" and not compile:
+        training = _selectively(training, width)
+
+    def forward(*inputs: Any) -> Any:
+        # Validation and sampling change shapes and modes, and would each pay for a compilation.
+        return training(*inputs) if torch.is_grad_enabled() else plain(*inputs)
+
+    block.forward = forward  # type: ignore[method-assign]
+
+
+def _preferring(forward: Forward, kernels: Sequence[SDPBackend]) -> Forward:
+    def run(*inputs: Any) -> Any:
+        with sdpa_kernel(list(kernels), set_priority=True):
+            return forward(*inputs)
+
+    return run
+
+
+def _selectively(forward: Forward, width: int) -> Forward:
+    contexts = _contexts(width)
+
+    def run(*inputs: Any) -> Any:
+        return checkpoint(forward, *inputs, use_reentrant=False, context_fn=contexts)
+
+    return run
+
+
+@functools.cache  # the same object for every block, or each would be compiled anew
+def _contexts(width: int) -> Forward:
+    def policy(context: Any, operation: Any, *arguments: Any, **_: Any) -> CheckpointPolicy:
+        """Keep what is dear for its size: attention, convolutions, and products no wider than the residual stream."""
+        name = str(operation)
+        narrow = name.startswith(("aten.mm.", "aten.addmm.")) and arguments[-1].shape[1] <= width
+        keep = narrow or any(part in name for part in _DEAR)
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return functools.partial(create_selective_checkpoint_contexts, policy)

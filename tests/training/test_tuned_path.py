@@ -1,0 +1,156 @@
+"""What makes a GPU fast, as far as a CPU can show it."""
+
+import collections
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from composer import Callback
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_inductor_cache
+from torch.overrides import TorchFunctionMode
+
+from callbacks.compile_cache import CompileCache
+from dalsegno.config_file import load_config, recipes
+from llm import attention_kernels
+from llm.model.transformer import Transformer
+from llm.objectives.build import build_objective
+from llm.parallel.blocks import tune
+from llm.parallel.plan import initialize
+from llm.stores import open_store
+from tests.harness import FSDP, ROOT, assert_close, assert_identical
+from tests.hooks import stop_after
+
+SHRUNK = ["max_seq_len=32", "model.d_model=16", "model.n_heads=2", "model.n_kv_heads=1", "model.head_dim=8"]
+SHRUNK += ["model.ffn_hidden_size=16", "model.vocab_size=64", "model.n_layers=5", "model.window_size=4"]
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_each_kind_of_block_is_one_graph_compiled_once(recipe):
+    config = load_config(recipe, SHRUNK)
+    if config.model.moe:
+        config = load_config(recipe, [*SHRUNK, "model.moe.hidden_size=8"])
+    objective = build_objective(config.objective, config.model)
+    net, counter = Transformer(config.model, 32, objective.role), CompileCounterWithBackend("eager")
+    initialize(net, 0)
+    torch._dynamo.reset()
+    compile = torch.compile
+    with mock.patch("torch.compile", lambda f, **options: compile(f, backend=counter, fullgraph=True, **options)):
+        for block in net.blocks:
+            tune(block, "none", compile=True, split=False, kernels=())
+    for step in range(3):
+        ids = torch.randint(64, (2, 32))
+        batch = {"input_ids": ids, "labels": ids, "lengths": torch.tensor([32, 32]), "places": torch.arange(2) + step}
+        batch = objective.prepare(batch | {"counts": {"tokens": 64}})
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = objective(net, batch | {"totals": batch["counts"]}).loss
+        loss.backward()
+    assert counter.frame_count == len(set(config.model.mixers))
+
+
+class Reads(TorchFunctionMode, Callback):
+    """Notes where our code turns a tensor into a host value during steps 2 to 5."""
+
+    def __init__(self, path):
+        self.path, self.places = path, []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__name__", "") in (
+            "item",
+            "tolist",
+            "cpu",
+            "__bool__",
+            "__int__",
+            "__float__",
+            "nonzero",
+        ):
+            place = Path(sys._getframe(1).f_code.co_filename)
+            if place.is_relative_to(ROOT) and ".venv" not in str(place):
+                self.places.append(place.name)
+        return function(*args, **(kwargs or {}))
+
+    def batch_checkpoint(self, state, logger):
+        if state.timestamp.batch == 1:
+            self.__enter__()
+        if state.timestamp.batch == 5:
+            self.__exit__(None, None, None)
+            self.path.write_text(json.dumps(self.places))
+
+
+def test_a_step_waits_for_the_device_once(new_run, tmp_path):
+    settings = ("precision=amp_bf16", "optimizer={name: muon}", "eval_interval=null", "save_interval=null")
+    settings += (
+        "model.moe={num_experts: 4, top_k: 2, hidden_size: 16, balance: loss_free}",
+        "callbacks.averaging={a: {}}",
+    )
+    new_run(*settings, "device_train_microbatch_size=6").train(hooks=[Reads(tmp_path / "reads")])
+    places = collections.Counter(json.loads((tmp_path / "reads").read_text()))
+    # ranks.py reads tensors that never leave the host. The sorted back end reads its groups' sizes, as the docs say.
+    assert places.keys() == {"gradients.py", "ranks.py", "backends.py"}
+    assert places["gradients.py"] == 4
+
+
+def test_kernels_race_and_a_wrong_or_missing_one_is_left_out():
+    q, k, v = torch.randn(3, 2, 2, 64, 16)
+    assert attention_kernels.time_kernels(["flash", "cudnn", "math"], q, k, v, True).keys() == {"flash", "math"}
+    right = torch.nn.functional.scaled_dot_product_attention
+
+    def wrong_in_math(*inputs, **options):
+        return right(*inputs, **options) * (1 if torch.backends.cuda.flash_sdp_enabled() else 2)
+
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", wrong_in_math):
+        assert attention_kernels.time_kernels(["flash", "math"], q, k, v, True).keys() == {"flash"}
+
+
+def test_a_named_kernel_is_used_or_refused(new_run, reference):
+    run = new_run("attention_kernel=math", "parallelism.recompute=full").train()
+    assert "math attention" in run.output
+    assert_close(run, reference())
+    assert "cudnn does not run" in new_run("attention_kernel=cudnn").train(code=2).output
+
+
+def test_compiled_graphs_outlive_the_machine(tmp_path, caplog):
+    store, cpu, hits = open_store(tmp_path / "compiled"), torch.device("cpu"), []
+    for damaged in (False, False, True):
+        torch._dynamo.reset()
+        counters.clear()
+        with fresh_inductor_cache(), caplog.at_level("INFO", "dalsegno"):
+            if damaged:
+                store.write(next(iter(store.list())), b"cut short")
+            cache = CompileCache(store, "run", cpu, reads=True, writes=True)
+            torch.compile(lambda x: x @ x)(torch.ones(8, 8))
+            cache.batch_end(None, None)
+        hits.append(counters["inductor"]["fxgraph_cache_hit"])
+    assert hits == [0, 1, 0] and "are not used" in caplog.text
+
+
+FLOAT8 = ("model.d_model=32", "model.head_dim=16", "model.ffn_hidden_size=32", "optimizer.lr=0.05")
+
+
+@pytest.mark.parametrize("scaling", ["tensorwise", "rowwise"])
+def test_float8_stays_near_float32_and_resumes_bitwise(new_run, reference, scaling):
+    pytest.importorskip("torchao.float8")
+    settings = (*FLOAT8, FSDP, f"float8={scaling}", "precision=amp_bf16")
+    run, wide = new_run(*settings).train(), reference(*FLOAT8, FSDP, "precision=amp_bf16")
+    losses = run.metrics("loss/train/total")
+    assert losses == pytest.approx(wide.metrics("loss/train/total"), rel=0.02) and losses != wide.metrics(
+        "loss/train/total"
+    )
+    assert run.tensors().keys() == wide.tensors().keys()
+    assert_identical(new_run(*settings).train(hooks=stop_after(3), code=75).train(), run)
+
+
+def test_float8_names_a_width_that_it_cannot_take(new_run):
+    pytest.importorskip("torchao.float8")
+    assert "multiples of 16, and blocks.0.mixer.q" in new_run("float8=tensorwise").train(code=2).output
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scaling", ["tensorwise", "rowwise"])
+def test_float8_on_a_gpu_follows_the_cpu(new_run, reference, scaling):
+    losses = new_run(*FLOAT8, FSDP, f"float8={scaling}", "device=gpu").train().metrics("loss/train/total")
+    assert losses == pytest.approx(reference(*FLOAT8).metrics("loss/train/total"), rel=0.03)
