@@ -94,7 +94,8 @@ def compare(config: RunConfig, world: int, fake: bool) -> dict[str, float]:
     dtype, cpu = torch.bfloat16 if fake else torch.float32, torch.device("cpu")
     replicas, shards = config.parallelism.degrees(world, min(world, 8))
     rows = config.global_train_batch_size // (replicas * shards)
-    microbatch = min(int(config.device_train_microbatch_size or rows), rows)
+    wanted = config.device_train_microbatch_size
+    microbatch = 1 if wanted == "auto" else min(wanted or rows, rows)
     planned = Sizing(config, False, dtype, compile=False).memory(config.parallelism, replicas, shards, microbatch).total
 
     objective = build_objective(config.objective, config.model)

@@ -22,6 +22,7 @@ class Averaging(Callback):
 
     def __init__(self, weights: Weights, model: LanguageModel, status: StepStatus, ranks: Ranks) -> None:
         self.weights, self.model, self.status, self.ranks = weights, model, status, ranks
+        self._losses: dict[str, float] = {}
 
     def batch_start(self, state: State, logger: Logger) -> None:
         done = int(state.timestamp.batch)
@@ -32,7 +33,7 @@ class Averaging(Callback):
                     log.info(f"The average {name} is new, so it starts from the weights of step {done}.")
             every = average.config.train_loss_interval
             if average.values and every and (done + 1) % every == 0:
-                logger.log_metrics({f"loss/average/{name}/train": self._loss(name, state)})
+                self._losses[f"loss/average/{name}/train"] = self._loss(name, state)
 
     def _loss(self, average: str, state: State) -> float:
         """Before the step, so that the batch is as new to the average as to the live weights."""
@@ -43,6 +44,9 @@ class Averaging(Callback):
         return total / max(count, 1)
 
     def batch_end(self, state: State, logger: Logger) -> None:
+        if self._losses:
+            logger.log_metrics(self._losses)
+            self._losses = {}
         for average in self.weights.averages.values():
             if average.values and not self.status.skipped:
                 average.steps += 1

@@ -1,11 +1,12 @@
 """Reduce sharded gradients only after a step's last microbatch, at the price of holding them whole until then."""
 
+from typing import Any
+
 from composer import Callback, Logger, State
-from torch.distributed.fsdp import FSDPModule
 
 
 class DeferredSync(Callback):
-    def __init__(self, net: FSDPModule) -> None:
+    def __init__(self, net: Any) -> None:
         self.net = net
 
     def before_forward(self, state: State, logger: Logger) -> None:

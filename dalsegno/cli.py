@@ -1,7 +1,7 @@
 """The `dalsegno` command."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -11,15 +11,8 @@ from dalsegno.commands import data, models, report, training
 from llm.errors import RunError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (
-    training.train,
-    training.plan,
-    data.prepare,
-    data.merge,
-    *models.COMMANDS,
-    *report.COMMANDS,
-    data.inspect,
-):
+COMMANDS: list[Any] = [training.train, training.plan, data.prepare, data.merge, *models.COMMANDS, *report.COMMANDS]
+for command in (*COMMANDS, data.inspect):
     app.command()(command)
 
 

@@ -4,7 +4,8 @@ import contextlib
 import datetime
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
@@ -22,7 +23,8 @@ from llm.hardware import GPUS, listed, measured_flops
 from llm.parallel.tensor import check_splits
 
 
-class Cluster(NamedTuple):
+@dataclass(frozen=True)
+class Cluster:
     name: str
     count: int
     per_node: int

@@ -2,7 +2,7 @@
 max_seq_len: 4096
 max_duration: 148e9tok
 global_train_batch_size: 1024
-device_train_microbatch_size: 2
+device_train_microbatch_size: auto
 
 model:
   d_model: 4096

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     from llm.config.model import Activation, ModelConfig
 
 
-class Matrices(NamedTuple):
+@dataclass
+class Matrices:
     gate: Tensor | None  # each [E·F, d]
     up: Tensor
     down: Tensor
@@ -29,11 +31,14 @@ class Matrices(NamedTuple):
     activation: Activation
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def experts(self) -> int:
         return len(self.up) // self.size
 
+    def changed(self, change: Callable[[Tensor], Any]) -> tuple[Any, Any, Any]:
+        return None if self.gate is None else change(self.gate), change(self.up), change(self.down)
+
     def map(self, change: Callable[[Tensor], Tensor]) -> Matrices:
-        return Matrices(None if self.gate is None else change(self.gate), change(self.up), change(self.down), *self[3:])
+        return Matrices(*self.changed(change), self.size, self.activation)
 
 
 Backend = Callable[[Tensor, Tensor, Tensor, Matrices], Tensor]
@@ -54,10 +59,10 @@ def combine(x: Tensor, outputs: Tensor, weights: Tensor, order: Tensor) -> Tenso
 def sorted_experts(x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices) -> Tensor:
     if torch.compiler.is_compiling():  # the shapes below depend on the data
         return looped_experts(x, weights, choices, matrices)
-    order, ends = sort_by_expert(choices, matrices.count)
+    order, ends = sort_by_expert(choices, matrices.experts)
     sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
     order = order[: sum(sizes)]
-    gates, ups, downs = matrices.map(lambda matrix: matrix.type_as(x).split(matrices.size))[:3]  # type: ignore[arg-type, return-value]
+    gates, ups, downs = matrices.changed(lambda matrix: matrix.type_as(x).split(matrices.size))
     # An expert with no token still multiplies, so that every rank has the same graph and every matrix a gradient.
     outputs = [
         activate(matrices.activation, F.linear(rows, ups[e]), None if gates is None else F.linear(rows, gates[e]))
@@ -78,8 +83,8 @@ def looped_experts(x: Tensor, weights: Tensor, choices: Tensor, matrices: Matric
 
 def _in_groups(x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, native: bool) -> Tensor:
     # Rows past the last group would be left uninitialised, so the last expert takes them, at their weight of 0.
-    order, ends = sort_by_expert(choices.clamp(max=matrices.count - 1), matrices.count)
-    gate, up, down = matrices.map(lambda matrix: matrix.type_as(x).unflatten(0, (-1, matrices.size)))[:3]
+    order, ends = sort_by_expert(choices.clamp(max=matrices.experts - 1), matrices.experts)
+    gate, up, down = matrices.changed(lambda matrix: matrix.type_as(x).unflatten(0, (-1, matrices.size)))
     ends = ends.int() if native else ends.cpu()
 
     def product(rows: Tensor, stack: Tensor) -> Tensor:
@@ -97,10 +102,10 @@ def megablocks_experts(x: Tensor, weights: Tensor, choices: Tensor, matrices: Ma
     """dMoE's sorting and products under our own router, so that every routing option and statistic holds for it."""
     if not len(x):  # its kernels cannot launch on nothing, which a rank may be sent
         return sorted_experts(x, weights, choices, matrices)
-    layer = _dmoe_experts(matrices.count, matrices.size, x.shape[1], choices.shape[1], matrices.activation)
-    gate, up, down = matrices.map(lambda matrix: matrix.type_as(x))[:3]
+    layer = _dmoe_experts(matrices.experts, matrices.size, x.shape[1], choices.shape[1], matrices.activation)
+    gate, up, down = matrices.changed(lambda matrix: matrix.type_as(x))
     own = {"mlp.w1": up, "mlp.w2": down} if gate is None else {"mlp.w1": gate, "mlp.v1": up, "mlp.w2": down}
-    inputs = x.contiguous(), None, weights.type_as(x), choices.clamp(max=matrices.count - 1)
+    inputs = x.contiguous(), None, weights.type_as(x), choices.clamp(max=matrices.experts - 1)
     return torch.func.functional_call(layer, own, inputs)
 
 

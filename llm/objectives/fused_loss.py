@@ -127,7 +127,7 @@ def _score_part(
     logits: Tensor, ids: Tensor, settings: _Settings, split: Split, compile: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`_score` for one part of the vocabulary, from whose start `ids` count. Only a few numbers a token travel."""
-    statistics, finish = (compiled(step) if compile else step for step in (_own_statistics, _finish))
+    statistics, finish = (compiled(_own_statistics), compiled(_finish)) if compile else (_own_statistics, _finish)
     parts = split.stack(statistics(logits, ids, settings))
     return finish(logits, ids, parts[..., :1].logsumexp(dim=0), parts[..., 1:].sum(dim=0), settings, None)
 

@@ -29,14 +29,14 @@ def spread_experts(experts: Experts, mesh: DeviceMesh, tensor_degree: int) -> No
 
     @torch.compiler.disable  # the sizes of the exchange depend on the data
     def exchange(x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices) -> Tensor:
-        order, ends = sort_by_expert(choices, matrices.count)
+        order, ends = sort_by_expert(choices, matrices.experts)
         outgoing = ends.diff(prepend=ends.new_zeros(1))  # [rank, its expert], flattened
         incoming = torch.empty_like(outgoing)
         dist.all_to_all_single(incoming, outgoing, group=group)
         sent, received = torch.stack([outgoing, incoming]).view(2, ranks, -1).sum(dim=2).tolist()
         order = order[: sum(sent)]
         rows = _AllToAll.apply(x.index_select(0, order // choices.shape[1]), sent, received, group)
-        own = torch.arange(matrices.count, device=x.device) % (matrices.count // ranks)
+        own = torch.arange(matrices.experts, device=x.device) % (matrices.experts // ranks)
         local_choices = own.repeat_interleave(incoming, output_size=len(rows))[:, None]
         outputs = at_home(rows, rows.new_ones(len(rows), 1), local_choices, matrices.map(own_part))
         return combine(x, _AllToAll.apply(outputs, received, sent, group), weights, order)

@@ -42,9 +42,9 @@ def parallelize(
         _shard(net, layout, dtype)
     net.to_empty(device="cpu" if config.cpu_offload else layout.device)
     net.computes_on = layout.device
-    for module in net.modules():  # FSDP fetches offloaded parameters, and knows nothing of buffers
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, buffer.to(layout.device))
+    for owner in net.modules():  # FSDP fetches offloaded parameters, and knows nothing of buffers
+        for name, buffer in list(owner.named_buffers(recurse=False)):
+            setattr(owner, name, buffer.to(layout.device))
 
 
 def _experts(root: nn.Module) -> list[Experts]:

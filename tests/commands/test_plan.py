@@ -31,7 +31,10 @@ def test_the_command_on_a_recipe_with_no_data():
 def test_counts_and_checkpoint_size_are_those_of_a_run(reference):
     settings = ("model.moe={num_experts: 4, top_k: 2}", "optimizer={name: muon}", "callbacks.averaging={a: {}}")
     run = reference(*settings)
-    result, stored = plan(load_config(run.config, settings), H100S._replace(count=1), 0.4), run.tensors()
+    result, stored = (
+        plan(load_config(run.config, settings), describe_cluster("H100", 1, 8, None, None), 0.4),
+        run.tensors(),
+    )
     assert result["parameters"] == sum(value.size for name, value in stored.items() if name.startswith("model/"))
     assert result["checkpoint_gb"] * 1e9 == pytest.approx(sum(value.nbytes for value in stored.values() if value.ndim))
 
