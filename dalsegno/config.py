@@ -16,7 +16,10 @@ from llm.config.optim import AdamWConfig, DecayConfig, OptimizerConfig, Schedule
 from llm.config.parallel import ParallelConfig
 from llm.config.tasks import TaskConfig
 
-SELECTIVE_BREAKS = "selective cannot be compiled with expert parallelism or MegaBlocks; take full, or compile=false"
+SELECTIVE_BREAKS = (
+    "selective cannot be compiled with MegaBlocks, or with experts under expert or tensor parallelism. "
+    "Take full, or set compile=false"
+)
 
 
 class RunConfig(Section):
@@ -132,7 +135,10 @@ class RunConfig(Section):
 
     @property
     def selective_would_break(self) -> bool:
-        breaks = self.parallelism.expert_degree > 1 or bool(self.model.moe and self.model.moe.backend == "megablocks")
+        moe, parallel = self.model.moe, self.parallelism
+        breaks = moe is not None and (
+            parallel.expert_degree * parallel.tensor_degree > 1 or moe.backend == "megablocks"
+        )
         return breaks and self.parallelism.recompute == "selective"
 
     def phases(self, clock: "Clock") -> tuple[int, int]:

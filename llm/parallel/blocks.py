@@ -5,26 +5,31 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from llm.model.transformer import Block
 from llm.parallel.tensor import with_locals
 
 Forward = Callable[..., Any]
 _DEAR = ("scaled_dot_product", "flex_attention", "dalsegno.convolve", "reduce_scatter")
 
 
-def tune(block: nn.Module, recompute: str, compile: bool, split: bool, kernels: Sequence[SDPBackend]) -> None:
+def tune(block: Any, recompute: str, compile: bool, split: bool, kernels: Sequence[SDPBackend]) -> None:
     """Replace the block's `forward`, so that parameter names stay and FSDP's hooks stay out of the compiled graph."""
     if recompute == "none" and not (compile or split or kernels):
         return
     plain: Forward = block.forward
-    training, width = plain, block.get_parameter("mixer_norm.weight").shape[0]
+    training, width = plain, len(block.mixer_norm.weight)
     if compile:
         # All blocks share one function, so each kind of block and of microbatch counts against this limit.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-        training = torch.compile(_selectively(plain, width) if recompute == "selective" else plain, dynamic=False)
+        if recompute == "selective":  # a break here would leave the whole block uncompiled, in silence
+            training = functools.partial(
+                torch.compile(_keeping, dynamic=False, fullgraph=True), block, _contexts(width)
+            )
+        else:
+            training = torch.compile(plain, dynamic=False)
     if kernels:  # only in training: cuDNN makes a new plan for each length, and decoding has many
         training = _preferring(training, kernels)
     if split:
@@ -33,13 +38,13 @@ def tune(block: nn.Module, recompute: str, compile: bool, split: bool, kernels: 
         # Outside the compiled graph: inside, one break, as at an exchange of tokens, would undo the compilation.
         training = functools.partial(checkpoint, training, use_reentrant=False)
     elif recompute == "selective" and not compile:
-        training = _selectively(training, width)
+        training = functools.partial(checkpoint, training, use_reentrant=False, context_fn=_contexts(width))
 
     def forward(*inputs: Any) -> Any:
         # Validation and sampling change shapes and modes, and would each pay for a compilation.
         return training(*inputs) if torch.is_grad_enabled() else plain(*inputs)
 
-    block.forward = forward  # type: ignore[method-assign]
+    block.forward = forward
 
 
 def _preferring(forward: Forward, kernels: Sequence[SDPBackend]) -> Forward:
@@ -50,13 +55,9 @@ def _preferring(forward: Forward, kernels: Sequence[SDPBackend]) -> Forward:
     return run
 
 
-def _selectively(forward: Forward, width: int) -> Forward:
-    contexts = _contexts(width)
-
-    def run(*inputs: Any) -> Any:
-        return checkpoint(forward, *inputs, use_reentrant=False, context_fn=contexts)
-
-    return run
+def _keeping(block: Block, contexts: Forward, *inputs: Any) -> Any:
+    """The block is an argument, so that all blocks of a kind share one graph."""
+    return checkpoint(lambda *given: Block.forward(block, *given), *inputs, use_reentrant=False, context_fn=contexts)
 
 
 @functools.cache  # the same object for every block, or each would be compiled anew

@@ -29,8 +29,8 @@ SHRUNK = ["max_seq_len=32", "model.d_model=16", "model.n_heads=2", "model.n_kv_h
 SHRUNK += ["model.ffn_hidden_size=16", "model.vocab_size=64", "model.n_layers=5", "model.window_size=4"]
 
 
-@pytest.mark.parametrize("recipe", recipes())
-def test_each_kind_of_block_is_one_graph_compiled_once(recipe):
+@pytest.mark.parametrize(("recipe", "recompute"), [*((name, "none") for name in recipes()), ("tiny-moe", "selective")])
+def test_each_kind_of_block_is_one_graph_compiled_once(recipe, recompute):
     config = load_config(recipe, SHRUNK)
     if config.model.moe:
         config = load_config(recipe, [*SHRUNK, "model.moe.hidden_size=8"])
@@ -39,9 +39,9 @@ def test_each_kind_of_block_is_one_graph_compiled_once(recipe):
     initialize(net, 0)
     torch._dynamo.reset()
     compile = torch.compile
-    with mock.patch("torch.compile", lambda f, **options: compile(f, backend=counter, fullgraph=True, **options)):
+    with mock.patch("torch.compile", lambda f, **given: compile(f, **given | {"backend": counter, "fullgraph": True})):
         for block in net.blocks:
-            tune(block, "none", compile=True, split=False, kernels=())
+            tune(block, recompute, compile=True, split=False, kernels=())
     for step in range(3):
         ids = torch.randint(64, (2, 32))
         batch = {"input_ids": ids, "labels": ids, "lengths": torch.tensor([32, 32]), "places": torch.arange(2) + step}
