@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 
+from llm.credentials import redact
 from llm.errors import RunError, explain
 
 log = logging.getLogger("dalsegno")
@@ -20,7 +21,7 @@ class _Printer(logging.Handler):
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         try:
             # Looked up each time, because a progress bar swaps the stream to print above itself.
-            print(prefix + record.getMessage(), file=getattr(sys, self.stream), flush=True)
+            print(prefix + redact(record.getMessage()), file=getattr(sys, self.stream), flush=True)
         except OSError:
             self.handleError(record)  # a closed terminal must not end a run
 
@@ -48,5 +49,5 @@ def start(stream: str = "stderr", quiet: bool = False) -> None:
 def report(error: RunError | OSError) -> int:
     """Print a failure without a traceback, and return its exit code."""
     failure = explain(error) if isinstance(error, OSError) else error
-    print(f"Error: {failure}", file=sys.stderr, flush=True)
+    print(f"Error: {redact(str(failure))}", file=sys.stderr, flush=True)
     return failure.exit_code

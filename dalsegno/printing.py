@@ -3,8 +3,11 @@
 import json
 from typing import Any
 
+from llm.credentials import redact
+
 
 def show(result: dict[str, Any], as_json: bool) -> None:
+    result = redact(result)
     print(json.dumps(result, indent=2) if as_json else "\n".join(_lines(result)))
 
 

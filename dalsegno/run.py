@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -12,17 +13,22 @@ from composer import Callback
 
 from callbacks.nan_guard import Diverged
 from callbacks.preemption import Preemption, Stopped
+from callbacks.relay import Relay
 from callbacks.watchdog import Watchdog
 from dalsegno.attempt import Attempt
 from dalsegno.config import RunConfig
+from dalsegno.report.page import REPORT, render
+from dalsegno.report.runs import describe_run
 from dalsegno.setup import Setup, build_setup, summarize
 from dalsegno.signals import StopRequest
+from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.records import Rollback
 from llm.config.base import seconds
 from llm.errors import EXIT_STOPPED, RunError, Unavailable
 
 log = logging.getLogger("dalsegno")
 SIGNAL, TIME_LIMIT, SAVE_FAILED = "a signal", "time_limit", "a failed save"
+REPORT_WAIT, LOGGER_WAIT = 300.0, 60.0  # seconds, once all is saved
 
 
 def train(config: RunConfig, stop: StopRequest, callbacks: Callable[[], Sequence[Callback]] = tuple) -> int:
@@ -63,6 +69,7 @@ def _run_attempt(
             log.info(
                 f"The run in {location} has already finished, at step {attempt.step}. Raise max_duration to go on."
             )
+            _wrap_up(attempt, stop)
             return 0
         if first:
             summarize(setup, attempt.model.net, config.save_folder or "nowhere")
@@ -71,7 +78,7 @@ def _run_attempt(
             attempt.fit()
         except Diverged as error:
             watchdog.relax()
-            _roll_back(attempt, error)
+            _roll_back(attempt, error, stop)
             return None
         except Stopped as stopped:
             reason = stopped.reason
@@ -80,7 +87,46 @@ def _run_attempt(
         if reason != SAVE_FAILED:
             attempt.save_last()
         outage = attempt.saver.finish(min(patience, stop.time_left()) if reason == SIGNAL else patience)
+        if reason == SIGNAL:
+            stop.request()  # the signal may have gone to another rank
+        _wrap_up(attempt, stop, report=outage is None)
         return _conclude(attempt, reason, outage)
+
+
+def _wrap_up(attempt: Attempt, stop: StopRequest, report: bool = True) -> None:
+    """After the last save: write the report, and let the loggers finish. Neither may outlast a stop's grace."""
+    began, folder, trainer = time.monotonic(), attempt.folder, attempt.trainer
+
+    def may_wait(limit: float) -> bool:
+        return time.monotonic() - began < limit and (stop.since is None or stop.time_left() > 0)
+
+    relays = [logger for logger in trainer.logger.destinations if isinstance(logger, Relay)]
+    for relay in relays:
+        relay.close(trainer.state, trainer.logger)
+    if report and folder.ranks.rank == 0 and attempt.setup.config.save_folder:
+        failure = _write_report(folder, lambda: may_wait(REPORT_WAIT))
+        if failure is not None:
+            log.warning(f"{REPORT} is not written ({failure}). `dalsegno report {folder.store.url}` writes it.")
+    for relay in relays:
+        relay.wait(lambda: may_wait(LOGGER_WAIT))
+
+
+def _write_report(folder: RunFolder, may_wait: Callable[[], bool]) -> str | None:
+    """The reason, if it is not written."""
+    outcome: list[str | None] = []
+
+    def write() -> None:
+        try:
+            folder.store.write(REPORT, render([describe_run(folder.store, folder.disk)]))
+            outcome.append(None)
+        except Exception as error:
+            outcome.append(str(error).rstrip(".") or type(error).__name__)
+
+    if may_wait():
+        (thread := threading.Thread(target=write, name="report", daemon=True)).start()
+        while thread.is_alive() and may_wait():
+            thread.join(0.05)
+    return outcome[0] if outcome else "there was no time"
 
 
 def _conclude(attempt: Attempt, reason: str | None, outage: RunError | None) -> int:
@@ -100,10 +146,11 @@ def _conclude(attempt: Attempt, reason: str | None, outage: RunError | None) -> 
     return EXIT_STOPPED
 
 
-def _roll_back(attempt: Attempt, error: Diverged) -> None:
+def _roll_back(attempt: Attempt, error: Diverged, stop: StopRequest) -> None:
     guard, folder = attempt.setup.config.callbacks.nan_guard, attempt.folder
     attempt.saver.finish(0)  # what the store has not taken stays on disk, where the next attempt finds it
     if guard is None or len(folder.rollbacks) >= guard.max_rollbacks:
+        _wrap_up(attempt, stop)
         raise RunError(
             f"Giving up at step {error.noticed}, after {len(folder.rollbacks)} roll-backs: {error.reason}. Lower "
             "optimizer.lr, check the data, or raise callbacks.nan_guard.max_rollbacks or extra_batches, and run again."

@@ -1,0 +1,1 @@
+"""One self-contained page that shows a run, or compares several. It needs no torch."""
