@@ -19,6 +19,8 @@ _NUMBERS = re.compile(
     r"step|tokens|lr|grad_norm|guard/skipped|loss/train/total|loss/(average/[^/]+/)?eval(/.+)?"
     r"|throughput/(tokens_per_sec|mfu)|time/\w+|acc(_norm)?/.+"
 )
+_NULL = re.compile(rb'": ?null')
+_NOT_FINITE = -1e300  # stands in for null, which Arrow would not tell from a key that is absent
 _LOADS = re.compile(r"moe/load/\d+")
 
 
@@ -74,8 +76,7 @@ def _columns(block: bytes, previous: int) -> dict[str, Column]:
     """Arrow parses several times faster than `json`. Raises ValueError for anything unusual."""
     if not block.strip():
         return {}
-    # Arrow would make no difference between a null and a key that is absent.
-    text = block.replace(b'":null', b'":NaN').replace(b'": null', b'": NaN')
+    text = _NULL.sub(f'":{_NOT_FINITE}'.encode(), block)
     options = arrow_json.ReadOptions(use_threads=False, block_size=len(text) + 1)
     table = arrow_json.read_json(io.BytesIO(text), options)
     if "step" not in table.column_names or table["step"].type != pa.int64() or table["step"].null_count:
@@ -102,7 +103,7 @@ def _floats(array: pa.Array) -> np.ndarray:
     if not (pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
         raise ValueError("not numbers")
     values = array.to_numpy(zero_copy_only=False).astype(np.float64)
-    return np.where(np.isfinite(values), values, np.nan)
+    return np.where(np.abs(values) < 1e299, values, np.nan)
 
 
 def _checked(block: bytes, name: str, first_line: int, previous: int) -> bytes:
@@ -113,7 +114,7 @@ def _checked(block: bytes, name: str, first_line: int, previous: int) -> bytes:
             continue
         where = f"{name}, line {number}"
         try:
-            row = json.loads(line.decode("utf-8-sig"))
+            row = json.loads(line.decode("utf-8-sig"), parse_constant=lambda _: None)
         except ValueError:
             raise UserError(f"{where} is not JSON in UTF-8. Mend or remove that line.") from None
         if not isinstance(row, dict) or type(row.get("step")) is not int or not previous < row["step"] < 2**53:

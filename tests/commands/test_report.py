@@ -24,7 +24,7 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 @pytest.fixture(scope="module")
 def run(dataset, tmp_path_factory):
     """Rolled back at step 3, with a skip at step 5, preempted after step 6, and finished at step 9."""
-    settings = ["max_duration=9ba", "model.moe={num_experts: 4}", "callbacks.load_balancing.batch_interval=1"]
+    settings = ["max_duration=9ba", "model.moe={num_experts: 4, top_k: 2}", "callbacks.load_balancing.batch_interval=1"]
     settings += [f"callbacks.sampling={{interval: 4ba, prompts: ['{PROMPT}'], num_samples: 1, max_new_tokens: 4}}"]
     run = Run(tmp_path_factory.mktemp("report"), dataset, settings)
     run.train(hooks=[Poison([24, 36, 48, 84]), *stop_after(6)], code=75)

@@ -65,7 +65,11 @@ def train_with_command_line(arguments, hooks):
 
 def test_both_read_back_with_the_losses_across_a_roll_back_and_a_preemption(new_run):
     tags = ["${oc.env:WANDB_API_KEY}", f"ftp://me:{PASSWORD}@127.0.0.1/", f"http://127.0.0.1/a?sig={SIGNATURE}"]
-    settings = ("loggers.tensorboard={}", f"loggers.wandb={{tags: {json.dumps(tags)}}}", "model.moe={num_experts: 4}")
+    settings = (
+        "loggers.tensorboard={}",
+        f"loggers.wandb={{tags: {json.dumps(tags)}}}",
+        "model.moe={num_experts: 4, top_k: 2}",
+    )
     run, poison = new_run(), Poison([24, 36, 48])
     for hooks, code in ([poison, *stop_after(6)], 75), ([], 0):
         arguments = [str(run.config), *settings, "max_duration=8ba"]
