@@ -1,5 +1,6 @@
 """The report command."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 from typer import Argument, Option
@@ -19,4 +20,4 @@ def report(
     print(redact(write_report(runs, out)))
 
 
-COMMANDS = [report]
+COMMANDS: list[Callable[..., None]] = [report]

@@ -17,7 +17,7 @@ const percent = (value) => `${+(100 * value).toPrecision(3)}%`;
 function short(value, digits = 4) {
   const size = Math.abs(value);
   if (size && (size < 1e-3 || size >= 1e15)) return (+value.toPrecision(digits)).toExponential();
-  const power = size < 1e4 ? 0 : Math.floor(Math.log10(size) / 3);
+  const power = size < 1e3 ? 0 : Math.floor(Math.log10(size) / 3);
   return +(value / 1000 ** power).toPrecision(digits) + ["", "k", "M", "B", "T"][power];
 }
 
@@ -101,7 +101,7 @@ class Chart {
     this.at = (x) => from + (Math.min(Math.max(x, 0), w) / w) * (to - from);
     this.y = (value) => (1 - (warp(value) - low) / (high - low)) * h;
 
-    const across = ticks(from, to, Math.max(w / 70, 2)).filter(Number.isInteger).map((at) =>
+    const across = ticks(from, to, Math.max(w / 55, 2)).filter(Number.isInteger).map((at) =>
       svg("text", { x: LEFT + this.x(at), y: height - 4, "text-anchor": "middle" }, short(at, 7)));
     const up = (this.log.checked ? logTicks : ticks)(low, high, h / 26).flatMap((value) => [
       svg("path", { class: "grid", d: `M${LEFT} ${TOP + this.y(value)}h${w}` }),
@@ -115,16 +115,21 @@ class Chart {
     this.cursor = svg("rect", { class: "cursor", height: h, width: 0 });
     // An inner svg clips what lies outside the range, bar a few pixels for the dots at its ends.
     const frame = { x: LEFT - 4, y: TOP, width: w + 8, height: h, viewBox: `-4 0 ${w + 8} ${h}` };
-    this.plot.replaceChildren(...across, ...up, svg("svg", frame, marks, this.drawn.map((one) => this.trace(one)), this.cursor));
+    const envelopes = this.drawn.filter(({ extremes }) => extremes.length).map(({ extremes, color }) =>
+      svg("path", { class: "envelope", d: this.path(extremes), style: { color } }));
+    const traces = this.drawn.map((one) => this.trace(one));
+    this.plot.replaceChildren(...across, ...up, svg("svg", frame, envelopes, marks, traces, this.cursor));
   }
 
-  trace({ run, color, dash, points, extremes, gaps }) {
-    const [x, y] = [(point) => this.x(point.at).toFixed(1), (point) => this.y(point.value).toFixed(1)];
-    const path = (own) => own.map((point, index) => `${index ? "L" : "M"}${x(point)} ${y(point)}`).join("");
+  path(points) {
+    return points.map(({ at, value }, n) => `${n ? "L" : "M"}${this.x(at).toFixed(1)} ${this.y(value).toFixed(1)}`).join("");
+  }
+
+  trace({ run, color, dash, points, gaps }) {
+    const dot = ({ at, value }) => svg("circle", { class: "dot", cx: this.x(at), cy: this.y(value), r: 2.5 });
     return svg("g", { style: { color } },
-      extremes.length ? svg("path", { class: "envelope", d: path(extremes) }) : [],
-      svg("path", { class: "curve", d: path(points), "stroke-dasharray": dash }),
-      points.length <= 40 ? points.map((point) => svg("circle", { class: "dot", cx: x(point), cy: y(point), r: 2.5 })) : [],
+      svg("path", { class: "curve", d: this.path(points), "stroke-dasharray": dash }),
+      points.length <= 40 ? points.map(dot) : [],
       gaps.map(([step]) => cross(this.x(this.view.place(run, step)), 4)));
   }
 

@@ -55,7 +55,7 @@ function summary() {
     Tokens: metric("tokens", short),
     "Training loss": metric("loss/train/total", short),
     "Validation loss": metric("loss/eval", short),
-    "Tokens/s, median": metric("throughput/tokens_per_sec", short),
+    "Tokens/s, median": metric("throughput/tokens_per_sec", whole),
     "MFU, median": metric("throughput/mfu", percent),
     Time: (run) => duration(sum(Object.values(run.time))),
     Restarts: (run) => whole(count(run, "restart")),

@@ -5,14 +5,13 @@ import hashlib
 import json
 from collections.abc import Sequence
 from importlib import resources
-from pathlib import Path
 from string import Template
 from typing import Any
 
 from dalsegno import __version__
 from dalsegno.report.runs import describe_run
 from llm.errors import UserError
-from llm.stores import is_url, open_store
+from llm.stores import open_store
 
 REPORT = "report.html"
 
@@ -25,7 +24,7 @@ def write_report(locations: Sequence[str], out: str | None = None) -> str:
     if not out.lower().endswith((".html", ".htm")):
         raise UserError(f"--out needs a file name that ends in .html, not {out!r}.")
     folder, slash, name = out.rpartition("/")
-    target = open_store(folder if is_url(out) else folder + slash or Path())
+    target = open_store(folder + slash or ".")
     target.write(name, render([describe_run(store) for store in stores]))
     return out
 

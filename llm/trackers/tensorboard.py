@@ -7,7 +7,7 @@ from typing import Any
 from llm.stores import Store
 from llm.trackers.base import Tracker
 
-_FILE_BYTES = 2**21  # a store cannot append, so each flush writes the open file again, until it is this large
+_FILE_BYTES = 2**21  # an object store cannot append, so each flush sends the file again, until it is this large
 
 
 class TensorBoard(Tracker):
@@ -16,7 +16,7 @@ class TensorBoard(Tracker):
     def __init__(self, store: Store, folder: str, run_id: str, attempt: int, flush_interval: float) -> None:
         self.store, self.folder, self.attempt, self.flush_interval = store, folder, attempt, flush_interval
         self._progress = f"{folder}/{run_id}.json"
-        self._files, self._step, self._unsent = 0, 0, False
+        self._files = self._step = self._sent = 0
 
     def open(self, step: int) -> int:
         """A killed job leaves the files behind its checkpoint, or ahead of it. Both are mended from here."""
@@ -34,13 +34,19 @@ class TensorBoard(Tracker):
         self._step = step
 
     def flush(self) -> None:
-        if not self._unsent:
+        events = self._events.getvalue()
+        if len(events) == self._sent:
             return
-        self.store.write(self._key, self._events.getvalue())
+        if (path := self.store.local_path(self._key)) is None:
+            self.store.write(self._key, events)
+        else:  # in place, since a running TensorBoard holds the file open and would not notice a new one
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                file.write(events[file.tell() :])
         self.store.write_json(self._progress, {"step": self._step})
-        if self._events.tell() >= _FILE_BYTES:
+        if len(events) >= _FILE_BYTES:
             self._begin_file()
-        self._unsent = False
+        self._sent = self._events.tell()
 
     def close(self, finished: bool) -> None:
         self.flush()
@@ -56,4 +62,3 @@ class TensorBoard(Tracker):
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         RecordWriter(self._events).write(Event(wall_time=time.time(), **fields).SerializeToString())
-        self._unsent = True

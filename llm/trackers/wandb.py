@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from llm.config.loggers import WandBConfig
 from llm.credentials import redact
 from llm.trackers.base import Tracker
@@ -56,7 +58,7 @@ class WandB(Tracker):
         import wandb
 
         histograms = {
-            key: wandb.Histogram(np_histogram=(bars, list(range(len(bars) + 1))))
+            key: wandb.Histogram(np_histogram=(np.array(bars), np.arange(len(bars) + 1)))
             for key, bars in counts.items()
             if len(bars) <= _MAX_BINS
         }

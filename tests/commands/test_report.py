@@ -113,7 +113,7 @@ def test_runs_are_compared_and_their_text_stays_text(run, visit, tmp_path):
     assert chart(page, "Validation loss").locator(".curve").count() == 2
     chart(page, "Task accuracy").hover()
     for part in ("h1", "#summary", "#samples", "#events", "#settings", "#tip"):
-        assert HOSTILE[:8] in page.text_content(part).replace("< ", "</")
+        assert "<img src=x onerror=" in page.text_content(part)
     assert page.locator("#samples pre").last.text_content() == HOSTILE
     assert page.evaluate("window.ran") is None and page.locator("img").count() == 0
 
@@ -123,7 +123,7 @@ def test_runs_are_compared_and_their_text_stays_text(run, visit, tmp_path):
     chart(page, "Loss").drag_to(chart(page, "Loss"), target_position={"x": 500, "y": 50})
     assert "0" not in axis()
     page.select_option("#axis", "tokens")
-    assert axis()[0] == "0" and int(axis()[-1]) > 900
+    assert axis()[0] == "0" and axis()[-1].endswith("k")
 
     # Should markup ever get in, the policy is the second line of defence.
     text = (tmp_path / "both.html").read_text().replace("<main>", "<main><script>window.ran=1</script>")
@@ -159,9 +159,11 @@ def test_a_store_whose_metrics_lag_is_read_from_its_checkpoint(run, url, tmp_pat
     assert write_report([url], f"{url}/page.html") and store.read("page.html").startswith(b"<!doctype html>")
 
 
-def test_a_report_that_cannot_be_written_does_not_fail_the_run(new_run):
-    run = new_run("max_duration=3ba")
-    (run.folder / "report.html").mkdir(parents=True)
+def test_a_report_gives_way_to_a_short_grace_and_its_failure_does_not_fail_the_run(new_run):
+    run = new_run("max_duration=3ba", "eval_interval=null")
+    run.train(hooks=stop_after(1), environment=lambda rank: {"DALSEGNO_GRACE": "5"}, code=75)
+    assert "report.html is not written (there was no time)" in run.output and run.saved_steps() == [1]
+    (run.folder / "report.html").mkdir()
     assert run.train().output.count("report.html is not written") == 1
     assert run.saved_steps()[-1] == 3
 

@@ -6,8 +6,10 @@ import sys
 import threading
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import wandb
 import yaml
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
@@ -18,11 +20,13 @@ from dalsegno import messages
 from dalsegno.config import RunConfig
 from dalsegno.config_file import load_config, recipes
 from dalsegno.printing import show
+from llm.config.loggers import WandBConfig
 from llm.credentials import redact
 from llm.errors import UserError
 from llm.stores.local import LocalStore
 from llm.trackers import tensorboard
 from llm.trackers.base import Tracker
+from llm.trackers.wandb import WandB
 from tests.harness import Launch, train_rank
 from tests.hooks import Poison, stop_after
 
@@ -33,6 +37,7 @@ LOSSES = ("loss/train/total", "loss/eval")
 @pytest.fixture(autouse=True)
 def _nothing_leaves_the_machine(monkeypatch, tmp_path):
     settings = {"MODE": "offline", "API_KEY": KEY, "BASE_URL": "http://127.0.0.1:1", "ERROR_REPORTING": "false"}
+    settings |= {"SILENT": "true"}
     settings |= {"_DISABLE_STATS": "true"} | {f"{kind}_DIR": tmp_path / "home" for kind in ("CACHE", "CONFIG", "DATA")}
     for name, value in settings.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
@@ -132,6 +137,25 @@ def test_tensorboard_catches_up_with_a_checkpoint_and_forgets_lost_steps(tmp_pat
         close(attempt(tensorboard.TensorBoard(LocalStore(tmp_path), "logs", "id", number, 0), steps, history))
     assert board(tmp_path / "logs", "loss") == [(n + 1, pytest.approx(v)) for n, v in enumerate([1.1, 2, 3, 4, 5, 6.3])]
     assert all(math.isnan(value) for _, value in board(tmp_path / "logs", "bad"))
+
+
+def test_a_reader_that_holds_the_event_file_open_sees_it_grow(tmp_path):
+    tracker = tensorboard.TensorBoard(LocalStore(tmp_path), "logs", "id", 1, 0)
+    tracker.open(0)
+    tracker.flush()
+    with next(tmp_path.glob("logs/*tfevents*")).open("rb") as file:
+        file.read()
+        tracker.write(1, {"loss": 2.0}, {})
+        tracker.flush()
+        assert b"loss" in file.read()
+
+
+def test_wandb_is_sent_the_steps_that_a_killed_job_still_owed_it(tmp_path, monkeypatch):
+    """Offline runs never count as resumed, so the service's answer is made up."""
+    run = mock.Mock(resumed=True, offline=False, summary={"step": 2})
+    monkeypatch.setattr(wandb, "init", mock.Mock(return_value=run))
+    close(attempt(WandB(WandBConfig(), "id", 2, tmp_path, {"run_name": "a"}), [5], history=[1, 2, 3, 4]))
+    assert [call.args[0]["step"] for call in run.log.call_args_list] == [3, 4, 5]
 
 
 class Faulty(Tracker):
