@@ -1,6 +1,5 @@
 """The report command."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 from typer import Argument, Option
@@ -20,4 +19,4 @@ def report(
     print(redact(write_report(runs, out)))
 
 
-COMMANDS: list[Callable[..., None]] = [report]
+COMMANDS: list = [report]

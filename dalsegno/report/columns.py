@@ -64,7 +64,7 @@ def read_metrics(file: IO[bytes], name: str) -> Metrics:
 
 def _without_torn_line(block: bytes) -> bytes:
     """A job that was killed, or is writing just now, may leave half a line at the end."""
-    end = block.rfind(b"\n") + 1
+    end = max(block.rfind(b"\n"), block.rfind(b"\r")) + 1
     try:
         json.loads(block[end:] or b"{}")
     except ValueError:
@@ -81,14 +81,14 @@ def _columns(block: bytes, previous: int) -> dict[str, Column]:
     table = arrow_json.read_json(io.BytesIO(text), options)
     if "step" not in table.column_names or table["step"].type != pa.int64() or table["step"].null_count:
         raise ValueError("a step is missing")
-    steps, columns = table["step"].to_numpy(), {}
+    steps, columns = _floats(table["step"].combine_chunks()).astype(np.int64), {}
     if np.any(np.diff(steps, prepend=previous) <= 0):
         raise ValueError("the steps are out of order")
     for key in table.column_names:
         if not (_NUMBERS.fullmatch(key) or _LOADS.fullmatch(key)):
             continue
-        present = table[key].drop_null().combine_chunks()
-        at = steps[table[key].is_valid().to_numpy()] if table[key].null_count else steps
+        every = table[key].combine_chunks()
+        present, at = every.drop_null(), steps[_floats(every.is_valid().cast(pa.int8())) > 0]
         if _NUMBERS.fullmatch(key):
             columns[key] = Column(at, _floats(present))
         elif pa.types.is_list(present.type) and len(present.value_lengths().unique()) == 1:
@@ -100,16 +100,18 @@ def _columns(block: bytes, previous: int) -> dict[str, Column]:
 
 
 def _floats(array: pa.Array) -> np.ndarray:
-    if not (pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
+    """Read from the buffer, because Arrow's `to_numpy` imports pandas, which takes longer than a small report."""
+    if array.null_count or not (pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
         raise ValueError("not numbers")
-    values = array.to_numpy(zero_copy_only=False).astype(np.float64)
+    array = array.cast(pa.float64(), safe=False)
+    values = np.frombuffer(array.buffers()[1], np.float64, len(array), 8 * array.offset)
     return np.where(np.abs(values) < 1e299, values, np.nan)
 
 
 def _checked(block: bytes, name: str, first_line: int, previous: int) -> bytes:
     """The slow way: name the line at fault, or else drop the keys that the page does not show and Arrow refused."""
     lines, experts = [], dict[str, int]()
-    for number, line in enumerate(block.split(b"\n"), first_line):
+    for number, line in enumerate(block.splitlines(), first_line):
         if not line.strip():
             continue
         where = f"{name}, line {number}"

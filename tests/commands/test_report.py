@@ -13,7 +13,7 @@ from dalsegno.report.page import write_report
 from dalsegno.report.runs import describe_run
 from llm.errors import UserError
 from llm.stores import open_store
-from tests.harness import ROOT, Run, command
+from tests.harness import ROOT, Run
 from tests.hooks import Poison, stop_after
 
 HOSTILE = "</script><script>window.ran=1</script><img src=x onerror='window.ran=1'><!-- $data \u2028"
@@ -107,7 +107,7 @@ def test_runs_are_compared_and_their_text_stays_text(run, visit, tmp_path):
     other = made_up(tmp_path / "<b>", rows, HOSTILE)
     other.write("samples/step-9.jsonl", json.dumps({"prompt": "", "text": HOSTILE}).encode())
     other.write_json("rollbacks/00001.json", {"attempt": 1, "onset": 2, "noticed": 3, "skip": [], "reason": HOSTILE})
-    command("report", run.folder, other.url, "--out", tmp_path / "both.html")
+    write_report([run.location, other.url], str(tmp_path / "both.html"))
     page = visit(tmp_path / "both.html")
     assert [row["Steps"] for row in summary(page)] == ["9", "18"]
     assert chart(page, "Validation loss").locator(".curve").count() == 2
@@ -133,18 +133,9 @@ def test_runs_are_compared_and_their_text_stays_text(run, visit, tmp_path):
 
 
 def test_the_command_needs_no_torch(run, tmp_path):
-    arguments = [
-        sys.executable,
-        "-X",
-        "importtime",
-        "-m",
-        "dalsegno",
-        "report",
-        shutil.copytree(run.folder, tmp_path / "a"),
-    ]
-    (tmp_path / "a/report.html").unlink()
-    done = subprocess.run(arguments, capture_output=True, text=True, cwd=ROOT, check=True)
-    assert done.stdout == f"{tmp_path}/a/report.html\n" and (tmp_path / "a/report.html").exists()
+    arguments = ["-X", "importtime", "-m", "dalsegno", "report", run.folder, run.folder, "--out", tmp_path / "a.html"]
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT, check=True)
+    assert done.stdout == f"{tmp_path}/a.html\n" and (tmp_path / "a.html").read_text().count('"summary":') == 2
     assert " torch" not in done.stderr
 
 
@@ -187,12 +178,13 @@ def test_parts_that_only_some_steps_log_are_scaled_to_all(tmp_path):
     assert describe_run(made_up(tmp_path, rows))["time"] == expected
 
 
-def test_blocks_join_up_and_odd_lines_are_borne(monkeypatch):
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_blocks_join_up_and_odd_lines_are_borne(monkeypatch, end):
     monkeypatch.setattr(columns, "_BLOCK", 100)
     rows = [{"step": n, "lr": n, "mine": "a" if n % 2 else n, "moe/load/1": [0, n, 3 * n]} for n in range(1, 9)]
     rows[2] |= {"loss/eval": None}
     rows[6] |= {"loss/eval": 2.5}
-    text = "\ufeff" + "".join(json.dumps(row) + "\r\n" for row in rows) + '\n{"step": 9, "l'
+    text = "\ufeff" + "".join(json.dumps(row) + end for row in rows) + end + '{"step": 9, "l'
     metrics = columns.read_metrics(io.BytesIO(text.encode()), "file")
     assert metrics.numbers["lr"].values.tolist() == list(range(1, 9))
     np.testing.assert_equal(metrics.numbers["loss/eval"], ([3, 7], [np.nan, 2.5]))
@@ -223,3 +215,10 @@ def test_out_cannot_be_a_folder_or_a_file_of_the_run(tmp_path):
     for out in (tmp_path, tmp_path / "metrics.jsonl"):
         with pytest.raises(UserError, match=r"ends in \.html"):
             write_report([made_up(tmp_path, []).url], str(out))
+
+
+def test_the_page_goes_into_a_single_runs_folder_or_else_the_present_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    made_up("a", [])
+    assert [write_report(["a"]), write_report(["a", "a"])] == [str(tmp_path / "a/report.html"), "report.html"]
+    assert len(list(tmp_path.rglob("report.html"))) == 2

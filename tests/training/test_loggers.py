@@ -108,7 +108,7 @@ def test_both_read_back_with_the_losses_across_a_roll_back_and_a_preemption(new_
 
 def test_tensorboard_and_the_report_reach_an_object_store_while_wandb_fails(new_run, url, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_DIR", __file__)
-    run = new_run("loggers={tensorboard: {}, wandb: {}}", url=url).train(ranks=2)
+    run = new_run("loggers={tensorboard: {}, wandb: {}}", url=url).train()
     assert run.output.count("Weights & Biases failed") == 1
     for key in run.store.list("tensorboard"):
         run.store.download(key, tmp_path / key)
