@@ -40,9 +40,11 @@ const MARKS = {
   skip: { label: "skip", dash: "1 3" },
 };
 const lineKey = ({ color, dash }) =>
-  svg("svg", { class: "key", style: { color } }, svg("path", { class: "curve", d: "M0 6H20", "stroke-dasharray": dash }));
+  svg("svg", { class: "key", style: { color } },
+    svg("path", { class: "curve", d: "M0 6H20", "stroke-dasharray": dash }));
 const markKey = (kind) =>
-  svg("svg", { class: `key ${kind}` }, svg("path", { class: "mark", d: "M16 0V10", "stroke-dasharray": MARKS[kind].dash }));
+  svg("svg", { class: `key ${kind}` },
+    svg("path", { class: "mark", d: "M16 0V10", "stroke-dasharray": MARKS[kind].dash }));
 const cross = (x, y) => svg("path", { class: "gap", d: `M${x - 3} ${y - 3}l6 6m0 -6l-6 6` });
 
 function showTip(event, rows) {
@@ -109,7 +111,8 @@ class Chart {
     ]);
     const marks = this.marks.map(({ run, kind, step, color }) => {
       const x = this.x(this.view.place(run, step));
-      const line = svg("path", { d: `M${x} ${kind === "skip" ? 0.8 * h : 0}V${h}`, "stroke-dasharray": MARKS[kind].dash });
+      const line =
+        svg("path", { d: `M${x} ${kind === "skip" ? 0.8 * h : 0}V${h}`, "stroke-dasharray": MARKS[kind].dash });
       return svg("g", { class: `mark ${kind}`, style: { color } }, line, svg("path", { d: `M${x} ${h - 5}l3 5h-6z` }));
     });
     this.cursor = svg("rect", { class: "cursor", height: h, width: 0 });
@@ -122,7 +125,8 @@ class Chart {
   }
 
   path(points) {
-    return points.map(({ at, value }, n) => `${n ? "L" : "M"}${this.x(at).toFixed(1)} ${this.y(value).toFixed(1)}`).join("");
+    return points.map(({ at, value }, n) =>
+      `${n ? "L" : "M"}${this.x(at).toFixed(1)} ${this.y(value).toFixed(1)}`).join("");
   }
 
   trace({ run, color, dash, points, gaps }) {

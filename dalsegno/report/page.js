@@ -15,7 +15,8 @@ const heading = (run) => (several ? [html("h3", {}, named(run))] : []);
 const note = (text) => html("p", { class: "muted" }, text);
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const table = (head, rows) =>
-  html("table", {}, [head, ...rows].map((row, n) => html("tr", {}, row.map((cell) => html(n ? "td" : "th", {}, cell)))));
+  html("table", {}, [head, ...rows].map((row, n) =>
+    html("tr", {}, row.map((cell) => html(n ? "td" : "th", {}, cell)))));
 
 function section(id, children) {
   byId(id).append(...children);
@@ -36,7 +37,8 @@ const view = {
   place(run, step) {
     if (byId("axis").value === "steps") return step;
     const [steps, tokens] = run.tokens, found = steps.findIndex((known) => known >= step);
-    const after = found < 0 ? steps.length - 1 : found, [from, before] = [steps[after - 1] ?? 0, tokens[after - 1] ?? 0];
+    const after = found < 0 ? steps.length - 1 : found,
+      [from, before] = [steps[after - 1] ?? 0, tokens[after - 1] ?? 0];
     return before + ((tokens[after] - before) * (step - from)) / (steps[after] - from) || 0;
   },
   zoom(range) {
@@ -100,12 +102,14 @@ function time(run) {
   const order = ["forward", "data_wait", "backward", "communication", "optimizer", "validation", "checkpoint", "other"];
   const parts = Object.entries(run.time), total = sum(Object.values(run.time));
   const color = (part) => hue(Math.max(order.indexOf(part), 0));
-  const text = (part, seconds) => `${part.replace("_", " ")} ${duration(seconds)} (${+((100 * seconds) / total).toFixed(1)}%)`;
+  const text = (part, seconds) =>
+    `${part.replace("_", " ")} ${duration(seconds)} (${+((100 * seconds) / total).toFixed(1)}%)`;
   const piece = ([part, seconds]) =>
     html("span", { title: text(part, seconds), style: { background: color(part), flexGrow: (100 * seconds) / total } });
   const key = ([part, seconds]) => html("span", {}, swatch(color(part)), text(part, seconds));
   if (!total) return [];
-  return [...heading(run), html("div", { class: "bar" }, parts.map(piece)), html("div", { class: "legend" }, parts.map(key))];
+  return [...heading(run),
+    html("div", { class: "bar" }, parts.map(piece)), html("div", { class: "legend" }, parts.map(key))];
 }
 
 function heatMap({ block, steps, percent: rows }) {
@@ -140,7 +144,8 @@ function experts() {
   const scale = { idle: "no token", cold: "a quarter or less", even: "an even share", hot: "four times or more" };
   const keys = Object.entries(scale).map(([name, text]) => html("span", {}, swatch(`var(--${name})`), text));
   const maps = routed.flatMap((run) => [...heading(run), html("div", { class: "tiles" }, run.experts.map(heatMap))]);
-  return routed.length ? [...maps, html("p", { class: "legend" }, html("span", {}, "A row for each expert:"), keys)] : [];
+  return routed.length ? [...maps,
+    html("p", { class: "legend" }, html("span", {}, "A row for each expert:"), keys)] : [];
 }
 
 function samples(run) {
@@ -151,7 +156,8 @@ function samples(run) {
   choice.onchange = () => {
     const own = shown[choice.selectedIndex];
     tiles.replaceChildren(...own.texts.map(([prompt, rest]) => html("pre", {}, html("b", {}, prompt), rest)));
-    const part = `${own.texts.length} of ${own.count} samples, from ${shown.length} of ${count} steps. All are in samples/.`;
+    const part =
+      `${own.texts.length} of ${own.count} samples, from ${shown.length} of ${count} steps. All are in samples/.`;
     cut.textContent = own.texts.length < own.count || shown.length < count ? part : "";
   };
   choice.selectedIndex = shown.length - 1;
@@ -160,14 +166,16 @@ function samples(run) {
 }
 
 function events() {
-  const rows = runs.flatMap((run) => run.marks.map(({ step, kind, text }) => [named(run), whole(step), [markKey(kind), text]]));
+  const rows = runs.flatMap((run) =>
+    run.marks.map(({ step, kind, text }) => [named(run), whole(step), [markKey(kind), text]]));
   const fold = html("details", rows.length <= 12 ? { open: "" } : {}, html("summary", {}, `${rows.length} in all`));
   return rows.length ? [fill(fold, {}, [table(["Run", "Step", "What happened"], rows)])] : [];
 }
 
 function settings() {
   const keys = [...new Set(runs.flatMap((run) => Object.keys(run.settings)))];
-  const list = (own) => table(["Key", ...runs.map(named)], own.map((key) => [key, ...runs.map((run) => run.settings[key] ?? "–")]));
+  const list = (own) =>
+    table(["Key", ...runs.map(named)], own.map((key) => [key, ...runs.map((run) => run.settings[key] ?? "–")]));
   const differing = keys.filter((key) => runs.some((run) => run.settings[key] !== runs[0].settings[key]));
   const all = html("details", {}, html("summary", {}, `All ${keys.length}`), list(keys));
   return keys.length ? [...(differing.length ? [note("Those that differ"), list(differing)] : []), all] : [];
