@@ -105,6 +105,7 @@ class RunConfig(Section):
         model, degree, heads = self.model, self.parallelism.expert_degree, getattr(self.objective, "heads", 1)
         experts, spectral = model.moe.num_experts if model.moe else 1, "spectral" in model.mixers
         unlearnable = self.objective.name == "flow_matching" and model.init.residual == "zero"
+        board = self.loggers.tensorboard
         split, attends = self.parallelism.tensor_degree, set(model.mixers) != {"spectral"}
         return [
             (
@@ -118,6 +119,7 @@ class RunConfig(Section):
                 "callbacks.profiler",
                 "needs a save_folder for its traces",
             ),
+            (not board or board.log_dir or self.save_folder, "loggers.tensorboard", "needs a log_dir or a save_folder"),
             (experts % degree == 0, "parallelism.expert_degree", f"{degree} does not divide model.moe.num_experts"),
             (heads <= model.n_layers, "objective.heads", f"each takes one of the {model.n_layers} layers"),
             (not (spectral and self.data.document_masking), "data.document_masking", "convolutions cross documents"),

@@ -10,7 +10,6 @@ from dalsegno.resume import Start
 from dalsegno.setup import Setup
 from llm.checkpoint.folder import RunFolder
 from llm.config.base import seconds
-from llm.errors import UserError
 from llm.stores import cache_root, open_store
 from llm.trackers.base import Tracker
 from llm.trackers.tensorboard import TensorBoard
@@ -22,8 +21,6 @@ def build_loggers(setup: Setup, folder: RunFolder, start: Start) -> list[LoggerD
     config = setup.config
     trackers: list[Tracker] = []
     if board := config.loggers.tensorboard:
-        if not (board.log_dir or config.save_folder):
-            raise UserError("loggers.tensorboard needs a log_dir, because save_folder is null.")
         # Runs may share a log_dir and a name, so the id keeps their curves apart.
         own = f"{config.run_name}-{folder.run_id[:8]}"
         store, inside = (open_store(board.log_dir), own) if board.log_dir else (folder.store, "tensorboard")

@@ -72,7 +72,7 @@ def _run_attempt(
             _wrap_up(attempt, stop)
             return 0
         if first:
-            summarize(setup, attempt.model.net, config.save_folder or "nowhere")
+            summarize(attempt.setup, attempt.model.net, config.save_folder or "nowhere")
         reason = None
         try:
             attempt.fit()
