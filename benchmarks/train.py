@@ -70,7 +70,7 @@ def write_config(folder: Path, shape: Shape) -> str:
     return str(folder / "ours.yaml")
 
 
-def compare(shape: Shape, steps: int, gpu: bool, foundry: bool, folder: Path) -> dict[str, Any]:
+def compare(shape: Shape, steps: int, gpu: bool, foundry: bool, float8: bool, folder: Path) -> dict[str, Any]:
     write_data(folder, shape)
     config, sizes = write_config(folder, shape), shape._asdict()
     size, products = (8192, 50) if gpu else (2048, 4)
@@ -84,6 +84,8 @@ def compare(shape: Shape, steps: int, gpu: bool, foundry: bool, folder: Path) ->
         for name, compile in ((("llm_foundry", False), ("llm_foundry_compiled", True)) if foundry else ())
     ]
     trainers = [ours, plain] if gpu else [ours, eager, bare, plain, *peers]
+    if float8:
+        trainers.append(Rival("dalsegno_float8", "train_ours", config=config, overrides=["float8=tensorwise"]))
     race([matmul, *trainers], steps, folder, gpu)
 
     rate, tokens = 2 * size**3 * products / matmul.seconds, shape.rows * shape.length
@@ -125,11 +127,13 @@ def main() -> None:
     )
     options.add_argument("--steps", type=int, default=12, help="timed steps; the median counts")
     options.add_argument("--no-foundry", action="store_true", help="leave llm-foundry out, as on a GPU")
+    options.add_argument("--float8", action="store_true", help="also time float8 linear layers; needs torchao")
     arguments, gpu = options.parse_args(), visible_gpus() > 0
     results = {}
     for name in arguments.shape or (["125m", "1b"] if gpu else ["small"]):
         with tempfile.TemporaryDirectory() as folder:
-            results[name] = compare(SHAPES[name], arguments.steps, gpu, not (gpu or arguments.no_foundry), Path(folder))
+            foundry = not (gpu or arguments.no_foundry)
+            results[name] = compare(SHAPES[name], arguments.steps, gpu, foundry, arguments.float8, Path(folder))
     first, *others = results
     show(results[first] | {name: results[name] for name in others}, arguments.json)
 

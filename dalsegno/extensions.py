@@ -11,7 +11,6 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from composer import Algorithm, Callback
-from composer.algorithms import EMA, SWA
 
 from llm.config.callbacks import CustomConfig
 from llm.errors import UserError
@@ -50,7 +49,8 @@ def _load(source: str) -> ModuleType:
 
 def stored_state(name: str, owner: Callback | Algorithm) -> dict[str, Any]:
     """Checkpoints hold no pickle, so the state must be plain."""
-    if isinstance(owner, EMA | SWA):
+    # By name, since importing the algorithms takes seconds.
+    if type(owner).__module__.startswith(("composer.algorithms.ema", "composer.algorithms.swa")):
         raise UserError(f"{name} would corrupt a sharded or resumed run. Use callbacks.averaging.")
     state = owner.state_dict()
     try:

@@ -1,7 +1,9 @@
 """Settle the device, the precision and compilation, and set the process up for them."""
 
+import ctypes
 import importlib.util
 import os
+import platform
 import shutil
 from dataclasses import dataclass
 
@@ -44,6 +46,15 @@ def pick_device(wanted: str = "auto") -> torch.device:
     return torch.device("cuda", index)
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor's pages back to the system, so that every step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**27)
+
+
 def set_up(config: RunConfig) -> Machine:
     # Both are read when CUDA starts.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -54,8 +65,10 @@ def set_up(config: RunConfig) -> Machine:
     gpu = device.type == "cuda"
     if gpu:
         torch.set_float32_matmul_precision("high")  # TF32
-    elif "OMP_NUM_THREADS" not in os.environ and (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1:
-        torch.set_num_threads(max(usable_cores() // ranks, 1))
+    else:
+        _keep_freed_memory()
+        if "OMP_NUM_THREADS" not in os.environ and (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1:
+            torch.set_num_threads(max(usable_cores() // ranks, 1))
 
     has_bf16 = not gpu or torch.cuda.is_bf16_supported(including_emulation=False)
     if config.precision == "amp_bf16" and not has_bf16:
