@@ -1,15 +1,17 @@
 # A trunk of three blocks, and three heads for the next three tokens.
 max_seq_len: 128
-max_duration: 400ba
+max_duration: 300ba
 global_train_batch_size: 16
 
 model:
   d_model: 128
   n_layers: 6
-  n_heads: 4
+  n_heads: 2
   activation: relu2
+  norm: layernorm
   qk_norm: true
-  init: {std: fan_in, embedding_std: 1.0, residual: zero}
+  embedding_norm: true
+  init: {std: fan_in, embedding_std: 1.0, output_std: zero, residual: zero}
 
 objective: {name: multi_token, heads: 3}
 
@@ -17,8 +19,12 @@ data:
   path: python-stdlib
   prepare: {tokenizer: "train:4096", val_fraction: 0.03}
 
-optimizer: {name: adamw, lr: 4e-3}
-scheduler: {name: wsd, t_warmup: 0.03dur, t_decay: 0.5dur}
+optimizer:
+  name: muon
+  lr: 0.02
+  momentum: 0.9
+  groups: {embedding: {lr: 0.3}, output: {lr: 0.008}}
+scheduler: {name: wsd, t_decay: 0.6dur}
 
 eval_first: true
 eval_interval: 200ba

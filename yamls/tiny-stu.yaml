@@ -1,15 +1,17 @@
 # `tiny` with spectral layers in turn with sliding-window attention.
 max_seq_len: 128
-max_duration: 600ba
+max_duration: 400ba
 global_train_batch_size: 16
 
 model:
   d_model: 128
   n_layers: 4
-  n_heads: 4
+  n_heads: 2
   activation: relu2
+  norm: layernorm
   qk_norm: true
-  init: {std: fan_in, embedding_std: 1.0, residual: zero}
+  embedding_norm: true
+  init: {std: fan_in, embedding_std: 1.0, output_std: zero, residual: zero}
   mixers: [spectral, window]
   window_size: 32
   positions: alibi
@@ -19,8 +21,12 @@ data:
   path: python-stdlib
   prepare: {tokenizer: "train:4096", val_fraction: 0.03}
 
-optimizer: {name: adamw, lr: 4e-3}
-scheduler: {name: wsd, t_warmup: 0.03dur, t_decay: 0.5dur}
+optimizer:
+  name: muon
+  lr: 0.02
+  momentum: 0.9
+  groups: {embedding: {lr: 0.3}, output: {lr: 0.008}}
+scheduler: {name: wsd, t_decay: 0.6dur}
 
 eval_first: true
 eval_interval: 200ba

@@ -1,13 +1,14 @@
 # About two minutes on two CPU cores, with no download: the corpus is Python's own standard library.
 max_seq_len: 128
-max_duration: 600ba
+max_duration: 400ba
 global_train_batch_size: 16
 
 model:
   d_model: 128
   n_layers: 4
-  n_heads: 4
+  n_heads: 2
   activation: relu2
+  norm: layernorm  # a CPU has a fused kernel for it, and none for RMSNorm
   qk_norm: true
   embedding_norm: true
   init: {std: fan_in, embedding_std: 1.0, output_std: zero, residual: zero}
@@ -22,6 +23,8 @@ optimizer:
   momentum: 0.9
   groups: {embedding: {lr: 0.3}, output: {lr: 0.008}}
 scheduler: {name: wsd, t_decay: 0.6dur}
+callbacks:
+  averaging: {recent: {method: polynomial}}  # ahead of the live weights until the rate has decayed
 
 eval_first: true
 eval_interval: 200ba
