@@ -16,13 +16,14 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
 from dalsegno.config import RunConfig
+from dalsegno.inheritance import leaves_model_open, with_stored_model
 from llm.config.base import Conflicts
 from llm.errors import UserError
 from llm.text import decode_text
 
 log = logging.getLogger("dalsegno")
 Mistakes = dict[str, str]
-_UNKNOWN = "unknown key"
+_UNKNOWN, _REQUIRED = "unknown key", "is required"
 
 
 def recipes() -> dict[str, Path]:
@@ -44,7 +45,17 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
         _override(tree, override, mistakes)
     values = _resolve(tree, "", mistakes)
     values.pop("variables", None)
-    return _validate(values, mistakes, str(path))
+    if leaves_model_open(values):
+        # Other mistakes should not wait for the network.
+        found = _validate(values, mistakes)[1]
+        awaited = {"model", "max_seq_len"}
+        if early := {k: why for k, why in found.items() if k.split(".")[0] not in awaited or why != _REQUIRED}:
+            raise refusal(early, str(path))
+        values = with_stored_model(values)
+    config, mistakes = _validate(values, mistakes)
+    if config is None:
+        raise refusal(mistakes, str(path))
+    return config
 
 
 def refusal(mistakes: Mistakes, where: str = "the config") -> UserError:
@@ -112,7 +123,7 @@ def _resolve(node: Any, path: str, mistakes: Mistakes) -> Any:
     return values if OmegaConf.is_dict(node) else list(values.values())
 
 
-def _validate(values: dict[str, Any], mistakes: Mistakes, where: str) -> RunConfig:
+def _validate(values: dict[str, Any], mistakes: Mistakes) -> tuple[RunConfig | None, Mistakes]:
     values = copy.deepcopy(values)
     # A section checks its keys against each other only once it has no unknown one, hence the second round.
     for _ in range(2):
@@ -126,8 +137,8 @@ def _validate(values: dict[str, Any], mistakes: Mistakes, where: str) -> RunConf
             mistakes = found | mistakes
         else:
             if not mistakes:
-                return config
-    raise refusal(mistakes, where)
+                return config, {}
+    return None, mistakes
 
 
 def _explain(detail: dict[str, Any], values: dict[str, Any]) -> Mistakes:
@@ -150,7 +161,7 @@ def _explain(detail: dict[str, Any], values: dict[str, Any]) -> Mistakes:
     if kind == "too_short" and given:
         return {}  # only because its wrong items were taken out, and each has its own line
     if kind == "missing":
-        return {path: "is required"}
+        return {path: _REQUIRED}
     if kind == "value_error":
         return {path: str(context["error"])}
     if kind in ("model_type", "model_attributes_type", "dict_type"):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dalsegno.config import RunConfig
+from dalsegno.stored import with_origin
 from llm.config.base import seconds
 from llm.data.loader import Feed, TrainLoader, ValidationLoader
 from llm.data.rows import Collator, Rows
@@ -32,9 +33,14 @@ class Data:
 def open_sources(config: RunConfig, ranks: Ranks) -> tuple[RunConfig, Sources]:
     """The sources, and the config with the vocabulary size that they imply."""
     found: list[Sources] = []
+    patience = seconds(config.store_timeout)
+
+    def of_model() -> Tokenizer:
+        return with_origin(config.save_folder, config.load_path or "", lambda stored: stored.tokenizer())
 
     def find() -> list[str]:
-        found.append(patiently(lambda: find_sources(config.data, config.max_seq_len), seconds(config.store_timeout)))
+        own = of_model if config.load_path else None
+        found.append(patiently(lambda: find_sources(config.data, config.max_seq_len, own), patience))
         return [split.fingerprint for split in (*found[0].train.values(), *found[0].validation.values())]
 
     fingerprints = ranks.each(find)
@@ -52,9 +58,7 @@ def build_data(config: RunConfig, sources: Sources, objective: Objective, layout
     data, length, tokenizer = config.data, config.max_seq_len, sources.tokenizer
     splits = [*sources.train.values(), *sources.validation.values()]
     reader = ShardReader(splits, data.cache_limit, seconds(config.store_timeout), layout.ranks)
-    marks = {kind: all((s.description or {"eos": True}).get(kind) for s in splits) for kind in ("eos", "bos")}
-    eos, bos = tokenizer.eos_id if marks["eos"] else None, tokenizer.bos_id if marks["bos"] else None
-    collate = Collator(data, length, config.model.vocab_size or 0, eos, bos)
+    collate = Collator(data, length, config.model.vocab_size or 0, *sources.document_marks())
     rows = config.global_train_batch_size
     feed = Feed(data, collate, objective.prepare, rows, layout.data_rank, layout.data_size, layout.device)
     train = {name: Rows(split, reader, length, data.random_window) for name, split in sources.train.items()}

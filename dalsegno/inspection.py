@@ -7,6 +7,7 @@ from typing import Any
 
 from llm.checkpoint.reader import Checkpoint, checkpoints_at, list_checkpoints
 from llm.checkpoint.records import RUN, RUN_VERSION, read_records, read_rollbacks
+from llm.checkpoint.stored import EXPORT, ExportedModel
 from llm.data.dataset import Split, open_dataset, read_shard
 from llm.data.mds import decode_row
 from llm.errors import Corrupt, UserError, check_version
@@ -21,6 +22,8 @@ def inspect(location: str, rows: int = 2) -> Report:
     if identity := store.read_json(RUN):
         check_version(f"The run folder {store.url}", identity.get("version"), RUN_VERSION)
         return _run(store)
+    if (record := store.read_json(EXPORT)) is not None:
+        return _export(ExportedModel(store, record))
     if found := open_dataset(location):
         splits = {name: _split(split, rows) for name, split in zip(("train", "val"), found, strict=True) if split}
         totals: Report = {key: [split.get(key) for split in splits.values()] for key in ("documents", "tokens", "rows")}
@@ -32,6 +35,16 @@ def inspect(location: str, rows: int = 2) -> Report:
         ok = not any("fault" in checkpoint for checkpoint in checkpoints)
         return {"type": "checkpoint", "path": store.url, "ok": ok, "checkpoints": checkpoints}
     raise UserError(f"There is no data set, run or checkpoint at {location}.")
+
+
+def _export(model: ExportedModel) -> Report:
+    about = {key: model.record[key] for key in ("version", "made_from", "weights") if key in model.record}
+    about |= {"objective": model.description.objective.name, "tokenizer": model.record["tokenizer"]["name"]}
+    try:
+        model.verify()
+    except Corrupt as error:
+        about["fault"] = str(error)
+    return {"type": "exported model", "path": model.name, "ok": "fault" not in about, **about}
 
 
 def _checkpoint(checkpoint: Checkpoint) -> Report:

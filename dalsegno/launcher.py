@@ -1,4 +1,4 @@
-"""`dalsegno train`: start this node's ranks, pass signals on, and end them together."""
+"""Start this node's ranks, pass signals on, and end them together."""
 
 import contextlib
 import os
@@ -54,7 +54,7 @@ def visible_gpus() -> int:
     return sum(line.startswith("GPU ") for line in listing.splitlines())
 
 
-def launch(arguments: Sequence[str], placement: Placement, grace: float) -> int:
+def launch(arguments: Sequence[str], placement: Placement, grace: float, module: str = "dalsegno.rank") -> int:
     signals: list[float] = []
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: signals.append(time.monotonic()))
@@ -64,7 +64,7 @@ def launch(arguments: Sequence[str], placement: Placement, grace: float) -> int:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         ranks = [
             subprocess.Popen(
-                [sys.executable, "-P", "-m", "dalsegno.rank", *arguments],
+                [sys.executable, "-P", "-m", module, *arguments],
                 env=os.environ | environment | {GRACE_VARIABLE: str(grace)},
                 stdout=log,
                 stderr=log,

@@ -27,10 +27,15 @@ def main(arguments: Sequence[str] | None = None, callbacks: Callable[[], Sequenc
         sys.exit(0 if arguments else EXIT_REFUSED)
     stop = StopRequest()
     stop.listen()
-    rank = int(os.environ.get("RANK", 0))
-    messages.start("stdout", quiet=rank > 0)
+    messages.start("stdout", quiet=int(os.environ.get("RANK", 0)) > 0)
+    run_and_exit(lambda: _train(arguments, stop, callbacks), stop)
+
+
+def run_and_exit(work: Callable[[], int], stop: StopRequest | None = None) -> NoReturn:
+    """End the process with the code that `work` returns, or with a word on why it failed."""
+    rank, stop = int(os.environ.get("RANK", 0)), stop or StopRequest()
     try:
-        code = _train(arguments, stop, callbacks)
+        code = work()
     except (RunError, OSError) as error:
         code = messages.report(error)
     except Exception as error:

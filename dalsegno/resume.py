@@ -8,12 +8,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from dalsegno.continuity import check_continuity
+from dalsegno.continuity import check_continuity, check_new_phase
 from dalsegno.setup import Setup
+from dalsegno.stored import with_model
+from dalsegno.weights import load_weights
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.manifest import Manifest
-from llm.checkpoint.reader import Checkpoint, checkpoints_at, newest_intact
-from llm.checkpoint.state import load_averages, load_optimizer, load_weights
+from llm.checkpoint.reader import Checkpoint, newest_intact
+from llm.checkpoint.state import load_averages, load_optimizer
+from llm.checkpoint.stored import CheckpointModel, StoredModel
 from llm.errors import Corrupt, UserError
 from llm.model.transformer import Transformer
 from llm.optim.averages import Weights
@@ -50,37 +53,45 @@ def restore(setup: Setup, folder: RunFolder, net: Transformer, weights: Weights)
         if not listing.usable or id > listing.usable[0]:
             log.info(f"Passing over the checkpoint of {id}: its save did not finish.")
     own = [Checkpoint(folder.store, id, folder.patience) for id in listing.usable]
-    weights_only = config.load_weights_only and not own
 
-    def load(checkpoint: Checkpoint) -> bytes:
+    def go_on(checkpoint: Checkpoint) -> bytes:
         metrics = [b""]
-        if folder.remote:
-            checkpoint.scratch = folder.disk.root  # which the next launch clears, should this one be killed
 
         def read() -> list[str]:
-            changes = check_continuity(setup, checkpoint, weights_only)
-            load_weights(net, checkpoint, config.load_average if weights_only else None)
-            if not weights_only:
-                load_optimizer(net, weights.optimizer, checkpoint)
-                load_averages(weights, checkpoint)
-            if ranks.rank == 0 and not weights_only:
+            changes = check_continuity(setup, checkpoint)
+            load_weights(net, CheckpointModel(checkpoint))
+            load_optimizer(net, weights.optimizer, checkpoint)
+            load_averages(weights, checkpoint)
+            if ranks.rank == 0:
                 checkpoint.tokenizer()
                 metrics[0] = gzip.decompress(checkpoint.read("metrics.jsonl.gz"))
             return changes
 
+        if folder.remote:
+            checkpoint.scratch = folder.disk.root  # which the next launch clears, should this one be killed
         for change in ranks.each(read)[0]:
             log.info(f"Changed since the checkpoint, and applied: {change}")
         return metrics[0]
 
+    def begin(stored: StoredModel) -> Start:
+        if isinstance(stored, CheckpointModel) and not config.load_weights_only:
+            metrics = go_on(stored.checkpoint)
+            log.info(f"Starting from step {stored.checkpoint.id.step} of {config.load_path}.")
+            return Start(stored.checkpoint.state, metrics)
+        if isinstance(stored, CheckpointModel) and folder.remote:
+            stored.checkpoint.scratch = folder.disk.root
+        changes = ranks.first(lambda: check_new_phase(setup, stored))
+        ranks.each(lambda: load_weights(net, stored))
+        log.info(f"Starting from the weights of {stored.name}" + "".join(f", with {text}" for text in changes) + ".")
+        return Start()
+
     if own:
-        checkpoint, metrics = newest_intact(own, load)
+        checkpoint, metrics = newest_intact(own, go_on)
         log.info(f"Resuming from the checkpoint of {checkpoint.id}.")
         history = ranks.first(lambda: _history(own[own.index(checkpoint) :]))
         return Start(checkpoint.state, metrics, history, saved=True)
     if config.load_path:
-        checkpoint, metrics = newest_intact(checkpoints_at(config.load_path, folder.patience), load)
-        log.info(f"Starting from {'the weights of ' * weights_only}step {checkpoint.id.step} of {config.load_path}.")
-        return Start() if weights_only else Start(checkpoint.state, metrics)
+        return with_model(config.load_path, begin, config.load_average, folder.patience)
     initialize(net, config.seed)
     for buffer in net.buffers():
         dist.broadcast(buffer, src=0)  # spectral filters come from an eigensolver, which machines may round differently

@@ -8,7 +8,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from llm.checkpoint.manifest import CheckpointId, Manifest, by_checkpoint
 from llm.checkpoint.records import Rollback, read_rollbacks
@@ -16,9 +16,6 @@ from llm.data.tokenizer import Tokenizer
 from llm.errors import Corrupt, UserError
 from llm.stores import Store, cache_root, open_store, patiently
 from llm.stores.base import checksum, file_checksum
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 T = TypeVar("T")
 log = logging.getLogger("dalsegno")
@@ -51,16 +48,6 @@ class Checkpoint:
         self._check(self.id.file(name), len(data), lambda: checksum(data))
         return data
 
-    def read_into(self, tensors: dict[str, "Tensor"]) -> None:
-        from llm.checkpoint.tensors import read_into
-
-        for name, tensor in tensors.items():
-            if self.index.get(name, {}).get("shape") != list(tensor.shape):
-                stored = f"the shape {self.index[name]['shape']}" if name in self.index else "no such tensor"
-                raise UserError(f"{name} has the shape {list(tensor.shape)}, and the checkpoint has {stored}.")
-        if tensors:
-            read_into(tensors, self.index, self.fetch)
-
     def verify(self) -> None:
         for file in self.manifest.files:
             with self.fetch(file):
@@ -70,11 +57,7 @@ class Checkpoint:
     def fetch(self, file: str) -> Iterator[Path]:
         """A checked file on this machine, for as long as the context lasts."""
         with contextlib.ExitStack() as stack:
-            path = self.store.local_path(self.folder + file)
-            if path is None:
-                self.scratch.mkdir(parents=True, exist_ok=True)
-                path = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self.scratch)), file)
-                self._ask(file, lambda key: self.store.download(key, path))
+            path = self._ask(file, lambda key: stack.enter_context(local_copy(self.store, key, self.scratch)))
             self._check(file, self._ask(file, lambda _: path.stat().st_size), lambda: file_checksum(path))
             yield path
 
@@ -86,12 +69,34 @@ class Checkpoint:
 
     def _check(self, file: str, size: int, digest: Callable[[], str]) -> None:
         record = self.manifest.files.get(file)
-        if record is None:
-            raise Corrupt(f"{file} is not in the manifest")
-        if size != record.bytes:
-            raise Corrupt(f"{file} has {size:,} bytes in place of {record.bytes:,}")
-        if digest() != record.xxh3_128:
-            raise Corrupt(f"{file} does not match its checksum")
+        check_file(file, None if record is None else (record.bytes, record.xxh3_128), size, digest)
+
+
+def check_file(file: str, expected: tuple[int, str] | None, size: int, digest: Callable[[], str]) -> None:
+    if expected is None:
+        raise Corrupt(f"{file} is not in the manifest")
+    if size != expected[0]:
+        raise Corrupt(f"{file} has {size:,} bytes in place of {expected[0]:,}")
+    if digest() != expected[1]:
+        raise Corrupt(f"{file} does not match its checksum")
+
+
+@contextlib.contextmanager
+def local_copy(store: Store, key: str, scratch: Path | None = None) -> Iterator[Path]:
+    """The file itself, or a download that lasts as long as the context."""
+    if (path := store.local_path(key)) is not None:
+        path.stat()  # so that a missing file raises as a remote one does
+        yield path
+        return
+    scratch = scratch or cache_root()
+    scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        store.download(key, path := Path(folder, key.rpartition("/")[2]))
+        yield path
+
+
+class NoCheckpoint(UserError):
+    """The place named holds none."""
 
 
 class Listing(NamedTuple):
@@ -127,7 +132,8 @@ def checkpoints_at(location: str, patience: float = 0.0) -> list[Checkpoint]:
         ids = list_checkpoints(keys, patiently(lambda: read_rollbacks(store), patience)).usable
         found = [Checkpoint(store, id, patience) for id in ids]
     if not found:
-        raise UserError(f"There is no checkpoint at {location}. Give a run folder, or one of its checkpoints/step-N.")
+        cure = "Give a run folder, or one of its checkpoints/step-N."
+        raise NoCheckpoint(f"There is no checkpoint at {location}. {cure}")
     return found
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from llm.checkpoint.reader import Checkpoint
+from llm.checkpoint.tensors import read_into
 from llm.errors import UserError
 from llm.optim.averages import Average, Weights
 from llm.optim.schedule_free import ScheduleFree
@@ -45,18 +46,33 @@ def stored_averages(checkpoint: Checkpoint) -> list[str]:
     return sorted({name.split("/")[1] for name in checkpoint.index if name.startswith("average/")})
 
 
-def load_weights(net: nn.Module, checkpoint: Checkpoint, average: str | None = None) -> None:
-    tensors = model_tensors(net)
-    if unplaced := [name for name in checkpoint.index if name.startswith("model/") and name not in tensors]:
-        raise UserError(
-            f"The checkpoint has {unplaced[0]}, and this model has no place for it. Is the objective the same?"
-        )
-    if average is not None:
-        if average not in (found := stored_averages(checkpoint)):
-            has = f"It has {', '.join(found)}." if found else "It has none; callbacks.averaging keeps them."
-            raise UserError(f"The checkpoint of step {checkpoint.id.step} has no average {average!r}. {has}")
-        tensors |= {f"average/{average}/{name}": tensors.pop(f"model/{name}") for name, _ in net.named_parameters()}
-    checkpoint.read_into(tensors)
+def stored_shapes(checkpoint: Checkpoint) -> dict[str, list[int]]:
+    """Of the model's parameters and buffers."""
+    index = checkpoint.index
+    return {name.removeprefix("model/"): entry["shape"] for name, entry in index.items() if name.startswith("model/")}
+
+
+def read_weights(checkpoint: Checkpoint, tensors: dict[str, Tensor], average: str | None = None) -> None:
+    """Fill tensors that have the model's names. An average has no buffers, so those are the live ones."""
+    if average is not None and average not in (found := stored_averages(checkpoint)):
+        has = f"It has {', '.join(found)}." if found else "It has none; callbacks.averaging keeps them."
+        raise UserError(f"The checkpoint of step {checkpoint.id.step} has no average {average!r}. {has}")
+
+    def stored(name: str) -> str:
+        averaged = f"average/{average}/{name}"
+        return averaged if average is not None and averaged in checkpoint.index else f"model/{name}"
+
+    _read(checkpoint, {stored(name): tensor for name, tensor in tensors.items()})
+
+
+def _read(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
+    index = checkpoint.index
+    for name, tensor in tensors.items():
+        if index.get(name, {}).get("shape") != list(tensor.shape):
+            stored = f"the shape {index[name]['shape']}" if name in index else "no such tensor"
+            raise UserError(f"{name} has the shape {list(tensor.shape)}, and the checkpoint has {stored}.")
+    if tensors:
+        read_into(tensors, index, checkpoint.fetch)
 
 
 def load_averages(weights: Weights, checkpoint: Checkpoint) -> None:
@@ -65,7 +81,7 @@ def load_averages(weights: Weights, checkpoint: Checkpoint) -> None:
         average.values = {}
         if name in stored:
             weights.begin(average)
-    checkpoint.read_into(_average_tensors(weights.averages))
+    _read(checkpoint, _average_tensors(weights.averages))
 
 
 def load_optimizer(net: nn.Module, optimizer: torch.optim.Optimizer, checkpoint: Checkpoint) -> None:
@@ -80,6 +96,6 @@ def load_optimizer(net: nn.Module, optimizer: torch.optim.Optimizer, checkpoint:
                 optimizer.state[parameter][key] = torch.zeros_like(parameter, dtype=dtype)
             else:
                 optimizer.state[parameter][key] = torch.zeros(entry["shape"], dtype=dtype, device=parameter.device)
-    checkpoint.read_into(optimizer_tensors(net, optimizer))
+    _read(checkpoint, optimizer_tensors(net, optimizer))
     if isinstance(optimizer, ScheduleFree):
         optimizer.take_outside_state()

@@ -57,12 +57,12 @@ def plan_files(parts: dict[str, Part], rank: int) -> dict[str, dict[str, Part]]:
     return files
 
 
-def write_file(path: Path, tensors: dict[str, Tensor]) -> tuple[int, str]:
+def write_file(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> tuple[int, str]:
     """Write safetensors, and return size and checksum.
 
     Written here because this takes one pass, copies nothing, and leaves the interpreter to the training thread.
     """
-    header: dict[str, Any] = {}
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     ordered, end = sorted(tensors.items(), key=lambda item: -item[1].itemsize), 0  # keeps every tensor aligned
     for name, tensor in ordered:
         span = [end, end := end + tensor.nbytes]

@@ -102,7 +102,7 @@ def find_inputs(
         count = len(files)
         for file in sorted(found, key=lambda file: (file.name.lower(), file.name)):
             parts = file.name.removeprefix(location.rstrip("/")).lower().split("/")
-            kind = "text" if location == DEMO_CORPUS else format or _format_of(file.name)
+            kind = "text" if location == DEMO_CORPUS else format or format_of(file.name)
             aside = any(re.match(r"\.[^.]", part) for part in parts) or _ABOUT_THE_DATA.fullmatch(parts[-1])
             if in_folder and (aside or kind is None):
                 passed_over.append(file.name)
@@ -119,7 +119,7 @@ def _absolute(name: str) -> str:
     return name.rstrip("/") if is_url(name) else str(Path(name).absolute())
 
 
-def _format_of(name: str) -> InputFormat | None:
+def format_of(name: str) -> InputFormat | None:
     return _FORMATS.get(PurePosixPath(re.sub(r"\.(gz|gzip|zst|zstd)$", "", name.lower())).suffix)
 
 

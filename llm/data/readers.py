@@ -1,5 +1,6 @@
 """One reader for each format of raw input."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -10,14 +11,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from llm.config.data import PrepareConfig
-from llm.data.inputs import InputFile, on_disk
-from llm.data.records import Bad, Record, checked_text, choose_fields
+from llm.data.columnar import columnar_rows, read_columnar
+from llm.data.inputs import InputFile
+from llm.data.records import SAMPLE_ROWS, Bad, Record, checked_text, choose_fields, too_long
 from llm.data.token_files import TOKEN_FORMATS, read_token_file
 from llm.errors import UserError
 from llm.text import detect_encoding
 
 Rows = Iterator[tuple[str, Any]]
-_SAMPLE_ROWS = 32
 _BLOCK = 2**20
 
 
@@ -25,44 +26,63 @@ def read_records(
     file: InputFile, config: PrepareConfig, eos_id: int | None, on_read: Callable[[int], None] = lambda position: None
 ) -> Iterator[Record]:
     """A record that is wrong by itself comes as `Bad`; damage that hides where the next one starts raises."""
+    with _opened(file, on_read) as stream:
+        if file.format in TOKEN_FORMATS:
+            yield from read_token_file(stream, file, eos_id)
+        elif file.format in ("parquet", "arrow"):
+            yield from read_columnar(stream, file, config)
+        else:
+            yield from _textual(stream, file, config)
+
+
+def read_rows(file: InputFile) -> Rows:
+    """Whole records of JSON, CSV, Parquet or Arrow, each with its place."""
+    with _opened(file, lambda position: None) as stream:
+        if file.format in ("parquet", "arrow"):
+            yield from columnar_rows(stream, file)
+        else:
+            yield from _rows(*_as_text(stream, None), file, PrepareConfig().max_record_size)
+
+
+@contextlib.contextmanager
+def _opened(file: InputFile, on_read: Callable[[int], None]) -> Iterator[io.BufferedReader]:
     try:
         with file.open(on_read) as stream:
-            if file.format in TOKEN_FORMATS:
-                yield from read_token_file(stream, file, eos_id)
-            elif file.format in ("parquet", "arrow"):
-                yield from _columnar(stream, file, config)
-            else:
-                yield from _textual(stream, file, config)
+            yield stream
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(f"{file.name} is damaged or cut short: {error}.") from None
 
 
-def _textual(stream: io.BufferedReader, file: InputFile, config: PrepareConfig) -> Iterator[Record]:
+def _as_text(stream: io.BufferedReader, declared: str | None) -> tuple[io.TextIOWrapper, str]:
+    """The text, and how it starts."""
     head = stream.peek(4096)[:4096]
-    encoding = detect_encoding(head, config.encoding)
+    encoding = detect_encoding(head, declared)
     text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")  # also turns CRLF and CR into LF
+    return text, head.decode(encoding, errors="ignore").lstrip()
+
+
+def _rows(text: io.TextIOWrapper, start: str, file: InputFile, limit: int) -> Rows:
+    if file.format == "csv":
+        return _csv(text, file.name, limit)
+    if start.startswith("[") or re.match(r"\{\s*\n" if file.format == "jsonl" else r"\{(?!.*\}\s*\n)(?=.*\n)", start):
+        return _json_stream(text, file.name, limit)
+    return _json_lines(text, limit)
+
+
+def _textual(stream: io.BufferedReader, file: InputFile, config: PrepareConfig) -> Iterator[Record]:
+    text, start = _as_text(stream, config.encoding)
     if file.format == "text":
         yield from _plain_text(text, config)
         return
-    start = head.decode(encoding, errors="ignore").lstrip()
-    if file.format == "csv":
-        rows = _csv(text, file.name, config.max_record_size)
-    elif start.startswith("[") or re.match(r"\{\s*\n" if file.format == "jsonl" else r"\{(?!.*\}\s*\n)(?=.*\n)", start):
-        rows = _json_stream(text, file.name, config.max_record_size)
-    else:
-        rows = _json_lines(text, config.max_record_size)
+    rows = _rows(text, start, file, config.max_record_size)
     sample: list[tuple[str, Any]] = []
     for place, row in rows:
         sample.append((place, row))
-        if len(sample) == _SAMPLE_ROWS or (isinstance(row, Bad) and not config.skip_bad_records):
+        if len(sample) == SAMPLE_ROWS or (isinstance(row, Bad) and not config.skip_bad_records):
             break
     fields = choose_fields([row for _, row in sample], config, file.name, any_name=file.format != "csv")
     for place, row in itertools.chain(sample, rows):
         yield place, fields.content(row)
-
-
-def _too_long(limit: int) -> Bad:
-    return Bad(f"the record is over the limit of {limit:,} bytes (split it, or raise --max-record-size)")
 
 
 def _lines(text: io.TextIOWrapper, limit: int) -> Iterator[tuple[int, str | Bad]]:
@@ -73,7 +93,7 @@ def _lines(text: io.TextIOWrapper, limit: int) -> Iterator[tuple[int, str | Bad]
         if len(line) <= limit or line.endswith("\n"):
             yield number, line
             continue
-        yield number, _too_long(limit)
+        yield number, too_long(limit)
         while line and not line.endswith("\n"):
             line = text.readline(_BLOCK)
 
@@ -91,7 +111,7 @@ def _plain_text(text: io.TextIOWrapper, config: PrepareConfig) -> Iterator[Recor
             if isinstance(line, str) and "\0" in line:
                 line = Bad("there is a zero byte, so this is not text")
             if bad is None and (isinstance(line, Bad) or size > limit):
-                bad = line if isinstance(line, Bad) else _too_long(limit)
+                bad = line if isinstance(line, Bad) else too_long(limit)
                 yield f"line {number}", bad
             if bad is None and isinstance(line, str):
                 document.write(line)
@@ -148,13 +168,13 @@ def _json_stream(text: io.TextIOWrapper, name: str, limit: int) -> Rows:
                 cut_off = error.pos >= len(buffer) - 16 or error.msg.startswith("Unterminated")
                 wrong = line + buffer.count("\n", at, error.pos)
                 if len(buffer) - at > limit and cut_off:
-                    raise UserError(f"{name}, line {line}: {_too_long(limit).reason}.") from None
+                    raise UserError(f"{name}, line {line}: {too_long(limit).reason}.") from None
                 if not (cut_off and refill()):
                     raise UserError(f"{name}, line {wrong}: not valid JSON ({error.msg}).") from None
             else:
                 size = end - at
                 advance(end)
-                return item if size <= limit else _too_long(limit)
+                return item if size <= limit else too_long(limit)
 
     if peek() != "[":
         while peek():
@@ -208,40 +228,5 @@ def _csv(text: io.TextIOWrapper, name: str, limit: int) -> Rows:
                 yield f"line {line}", Bad(f"{len(cells)} cells, but the header (line {skipped + 1}) has {len(header)}")
             line = skipped + reader.line_num + 1
     except csv.Error as error:
-        reason = _too_long(limit).reason if "limit" in str(error) else f"not valid CSV ({error}); check the quotes"
+        reason = too_long(limit).reason if "limit" in str(error) else f"not valid CSV ({error}); check the quotes"
         raise UserError(f"{name}, line {line}: {reason}.") from None
-
-
-def _columnar(stream: io.BufferedReader, file: InputFile, config: PrepareConfig) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    def batches(source: Any, columns: list[str] | None) -> Iterator[pyarrow.RecordBatch]:
-        source.seek(0)
-        if file.format == "parquet":
-            yield from pyarrow.parquet.ParquetFile(source, buffer_size=_BLOCK).iter_batches(256, columns=columns)
-        elif source.peek(6)[:6] == b"ARROW1":
-            table = pyarrow.ipc.open_file(source)
-            yield from (table.get_batch(index) for index in range(table.num_record_batches))
-        else:
-            yield from pyarrow.ipc.open_stream(source)
-
-    def records(source: Any) -> Iterator[Record]:
-        sample: list[Any] = next(
-            (batch[:_SAMPLE_ROWS].to_pylist() for batch in batches(source, None) if len(batch)), []
-        )
-        fields = choose_fields(sample, config, file.name)
-        names = list(fields.names)
-        slices = (batch[at : at + 256] for batch in batches(source, names) for at in range(0, len(batch), 256))
-        for number, row in enumerate((row for part in slices for row in part.select(names).to_pylist()), 1):
-            fits = sum(len(value) for value in row.values() if isinstance(value, str)) <= config.max_record_size
-            yield f"row {number}", fields.content(row) if fits else _too_long(config.max_record_size)
-
-    try:
-        if stream.seekable():
-            yield from records(stream)
-        else:
-            with on_disk(stream) as path, open(path, "rb") as copy:
-                yield from records(copy)
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{file.name} is not a readable {file.format.title()} file: {error}") from None

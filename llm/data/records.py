@@ -10,6 +10,7 @@ from llm.config.data import PrepareConfig
 from llm.errors import UserError
 
 log = logging.getLogger("dalsegno")
+SAMPLE_ROWS = 32  # from which the fields are chosen
 _TEXT_NAMES = ("content", "contents", "document", "body", "raw_content", "article", "code", "story")
 _NEVER_TEXT = ("id", "uuid", "url", "source", "title", "date", "timestamp", "language", "lang", "label", "prompt")
 
@@ -28,6 +29,10 @@ class Example(NamedTuple):
 
 class Bad(NamedTuple):
     reason: str
+
+
+def too_long(limit: int) -> Bad:
+    return Bad(f"the record is over the limit of {limit:,} bytes (split it, or raise --max-record-size)")
 
 
 # A bare array is a stretch of tokens that already has its special ones.

@@ -3,6 +3,7 @@
 import glob
 import logging
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from filelock import FileLock
@@ -25,9 +26,18 @@ class Sources:
     validation: dict[str, Split]
     tokenizer: Tokenizer
 
+    def document_marks(self) -> tuple[int | None, int | None]:
+        """The ids that end and that start a document, where all splits have them."""
+        about = [split.description or {"eos": True} for split in (*self.train.values(), *self.validation.values())]
+        eos, bos = (all(own.get(kind) for own in about) for kind in ("eos", "bos"))
+        return self.tokenizer.eos_id if eos else None, self.tokenizer.bos_id if bos else None
 
-def find_sources(config: DataConfig, seq_len: int) -> Sources:
-    """Open each source, preparing raw ones into the cache first."""
+
+def find_sources(config: DataConfig, seq_len: int, of_model: Callable[[], Tokenizer] | None = None) -> Sources:
+    """Open each source, preparing raw ones into the cache first.
+
+    `of_model` gives the tokenizer of weights that exist already. It is asked only if the data names none.
+    """
     sources = config.named_sources
     paths = dict.fromkeys([*(source.path for source in sources.values()), *(config.validation or {}).values()])
     prepared = {path: _open(path) for path in paths}
@@ -38,8 +48,10 @@ def find_sources(config: DataConfig, seq_len: int) -> Sources:
     def splits(path: str, settings: PrepareConfig) -> tuple[Split, Split | None]:
         if found := prepared[path]:
             return found
-        inherit = known and (settings.tokenizer is None or settings.tokenizer.startswith("train:"))
-        job = Job([path], seq_len, settings, tokenizer=known[0][1] if inherit else None)
+        inherit = settings.tokenizer is None or settings.tokenizer.startswith("train:")
+        if inherit and of_model and not known:
+            known.append(("the model", of_model()))
+        job = Job([path], seq_len, settings, tokenizer=known[0][1] if inherit and known else None)
         try:
             found = _prepare_cached(job)
         except NoInput:
@@ -55,6 +67,9 @@ def find_sources(config: DataConfig, seq_len: int) -> Sources:
     for name, path in (config.validation or {}).items():
         whole, held_out = splits(path, config.prepare.model_copy(update={"val_fraction": 0.0}))
         validation[name] = held_out or whole
+    if not known and of_model:
+        known.append(("the model", of_model()))
+        log.warning(f"The data does not record its tokenizer, and is read as having the model's: {known[0][1]}.")
     if not known:
         first = next(iter(train.values())).store.url
         raise UserError(f"{first} does not record its tokenizer. Name the one that made it: data.tokenizer=NAME")

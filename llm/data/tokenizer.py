@@ -68,6 +68,13 @@ class Tokenizer:
     def copy(self) -> "Tokenizer":
         return Tokenizer.restore(self.serialized, self.describe())
 
+    def start_id(self) -> int:
+        """What stands before a text that follows nothing."""
+        for index in (self.eos_id, self.bos_id):
+            if index is not None:
+                return index
+        raise UserError("This tokenizer has no token to start a document with, so give a prompt.")
+
     def encode(self, text: str) -> list[int]:
         """No special token is added."""
         return self.model.encode(text, add_special_tokens=False).ids

@@ -1,5 +1,6 @@
 """Sampling text one token at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -61,9 +62,18 @@ def _last_logits(layer: OutputLayer, hidden: Tensor) -> Tensor:
 
 @torch.no_grad()
 def generate(
-    net: Transformer, prompt: Tensor, new_tokens: int, sampling: Sampling, seed: int = 0, stop: int | None = None
+    net: Transformer,
+    prompt: Tensor,
+    new_tokens: int,
+    sampling: Sampling,
+    seed: int = 0,
+    stop: int | None = None,
+    enough: Callable[[Tensor], bool] = lambda new: False,
 ) -> Tensor:
-    """Continue each row of `prompt` [B, L] and return the new ids. It ends early once every row has drawn `stop`."""
+    """Continue each row of `prompt` [B, L] and return the new ids.
+
+    It ends early once every row has drawn `stop`, or once `enough` holds of the new ids.
+    """
     check_fits(net, prompt.shape[1], "The prompt")
     generator = torch.Generator(prompt.device).manual_seed(seed)
     tokens, fresh, cache = prompt, prompt, Cache(len(net.blocks))
@@ -71,6 +81,7 @@ def generate(
         fresh, cache = within_context(net, tokens, fresh, cache)
         fresh = sampling.draw(net(fresh, _last_logits, cache=cache), generator)
         tokens = torch.cat([tokens, fresh], dim=1)
-        if stop is not None and (tokens[:, prompt.shape[1] :] == stop).any(dim=1).all():
+        new = tokens[:, prompt.shape[1] :]
+        if (stop is not None and (new == stop).any(dim=1).all()) or enough(new):
             break
     return tokens[:, prompt.shape[1] :]

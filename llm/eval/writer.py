@@ -87,10 +87,7 @@ class Writer:
         return result.ids
 
     def _context(self, ids: list[int], rows: int) -> torch.Tensor:
-        ids = ids or [index for index in (self.tokenizer.eos_id, self.tokenizer.bos_id) if index is not None][:1]
-        if not ids:
-            raise UserError("This tokenizer has no token to start a document with, so give a prompt.")
-        return self._rows(ids, rows)
+        return self._rows(ids or [self.tokenizer.start_id()], rows)
 
     def _rows(self, ids: list[int], rows: int) -> torch.Tensor:
         return torch.tensor([ids] * rows, device=self.net.embedding.weight.device)

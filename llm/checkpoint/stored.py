@@ -1,0 +1,102 @@
+"""Trained models as they lie in a store. Describing one needs no torch."""
+
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from llm.checkpoint.description import Description
+from llm.checkpoint.reader import Checkpoint, check_file, local_copy
+from llm.data.tokenizer import Tokenizer
+from llm.errors import Corrupt, UserError, check_version
+from llm.stores import Store, patiently
+from llm.stores.base import file_checksum
+
+EXPORT, EXPORT_VERSION = "dalsegno.json", 1
+
+
+class StoredModel(ABC):
+    name: str  # for messages
+
+    @property
+    @abstractmethod
+    def description(self) -> Description: ...
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
+
+
+class CheckpointModel(StoredModel):
+    """A checkpoint's live weights, or one of its averages."""
+
+    def __init__(self, checkpoint: Checkpoint, average: str | None = None) -> None:
+        self.checkpoint, self.average = checkpoint, average
+        self.name = f"step {checkpoint.id.step} of {checkpoint.store.url}" + f" (average {average})" * bool(average)
+
+    @functools.cached_property
+    def description(self) -> Description:
+        return Description.of_run(self.checkpoint.state["config"])
+
+    def tokenizer(self) -> Tokenizer:
+        return self.checkpoint.tokenizer()
+
+
+class FolderModel(StoredModel):
+    """Whole tensors in safetensors files, and nothing that a run could resume from."""
+
+    @property
+    @abstractmethod
+    def weight_files(self) -> list[str]: ...
+
+    @abstractmethod
+    def fetch(self, file: str) -> contextlib.AbstractContextManager[Path]:
+        """The file on this machine, for as long as the context lasts."""
+
+
+class ExportedModel(FolderModel):
+    """Our own weights-only format."""
+
+    def __init__(self, store: Store, record: Any, patience: float = 0.0) -> None:
+        self.store, self.record, self.patience, self.name = store, record, patience, store.url
+        if not isinstance(record, dict) or record.get("format") != "dalsegno-model":
+            raise UserError(f"{store.url}/{EXPORT} was not written by `dalsegno export`.")
+        check_version(f"The model {store.url}", record.get("version"), EXPORT_VERSION)
+        try:
+            self._description = Description.model_validate(record["description"])
+            self._files = {name: (file["bytes"], file["xxh3_128"]) for name, file in record["files"].items()}
+        except (KeyError, TypeError, AttributeError, ValidationError):
+            raise Corrupt(f"{store.url}/{EXPORT} is damaged. Export the model again.") from None
+        if any("/" in name for name in self._files):
+            raise Corrupt(f"{store.url}/{EXPORT} names a file outside its folder.")
+
+    @property
+    def description(self) -> Description:
+        return self._description
+
+    @property
+    def weight_files(self) -> list[str]:
+        return [name for name in self._files if name.endswith(".safetensors")]
+
+    def tokenizer(self) -> Tokenizer:
+        with self.fetch("tokenizer.json") as path:
+            return Tokenizer.restore(path.read_bytes(), self.record["tokenizer"])
+
+    def verify(self) -> None:
+        for file in self._files:
+            with self.fetch(file):
+                pass
+
+    @contextlib.contextmanager
+    def fetch(self, file: str) -> Iterator[Path]:
+        with contextlib.ExitStack() as stack:
+            try:
+                path = patiently(lambda: stack.enter_context(local_copy(self.store, file)), self.patience)
+                check_file(file, self._files.get(file), path.stat().st_size, lambda: file_checksum(path))
+            except (FileNotFoundError, Corrupt) as error:
+                fault = error if isinstance(error, Corrupt) else f"{file} is missing"
+                raise Corrupt(f"{self.name} is damaged: {fault}. Copy or export it again.") from None
+            yield path

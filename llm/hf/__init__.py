@@ -1,0 +1,1 @@
+"""Hugging Face models, read and written."""
