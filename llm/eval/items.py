@@ -44,7 +44,7 @@ def _fetch_hellaswag() -> str:
     try:
         return str(hub_file("Rowan/hellaswag", "data/validation-00000-of-00001.parquet", kind="dataset"))
     except FileNotFoundError:
-        raise UserError("Rowan/hellaswag on Hugging Face has no validation file. Give a local copy.") from None
+        raise UserError("Hugging Face did not give the data set Rowan/hellaswag. Give a local copy.") from None
 
 
 def _item(row: Any, convention: Convention) -> Item:

@@ -79,8 +79,8 @@ class HuggingFaceModel(FolderModel):
                     path = hub_file(self._repository, file, self._revision or None)
                     self._revision = path.parent.name  # so that all files are of one commit
             except FileNotFoundError:
-                pickles = " Pickled weights can run code, so they are never read." * (file == WEIGHTS)
-                raise _Missing(f"{self.name} has no {file}.{pickles}") from None
+                cures = {CONFIG: " Check the name.", WEIGHTS: " Pickled weights can run code, so they are never read."}
+                raise _Missing(f"{self.name} has no {file}.{cures.get(file, '')}") from None
             yield path
 
     def _json(self, file: str) -> Any:

@@ -52,7 +52,7 @@ def test_an_import_trains_on_spread_experts_and_resumes_without_its_source(new_r
     alone = scored(tmp_path, model=str(tmp_path / "hf"), data=str(corpus), seq_len=16)
     assert run.metrics("loss/eval")[0] == pytest.approx(alone["loss"], abs=1e-5)
     shutil.rmtree(tmp_path / "hf")
-    assert "Resuming from the checkpoint of step 2" in run.train(raw).output
+    assert "Resuming from the checkpoint of step 2" in run.train(raw, "parallelism.expert_degree=1").output
     assert run.metrics("loss/eval")[4] < alone["loss"]
 
 
@@ -91,7 +91,7 @@ def task(documents, tmp_path_factory):
         {
             "query": text[:9],
             "choices": [text[9:14] + ".", *(other[:30] for other in documents[: 1 + 4 * (n % 2)])],
-            "gold": 0,
+            "gold": n % 3 % 2,
         }
         for n, text in enumerate(documents[20:27])
     ]
@@ -102,17 +102,17 @@ def task(documents, tmp_path_factory):
 
 def test_tasks_and_eval_agree_and_leave_training_as_it_was(new_run, dataset, task, tmp_path):
     settings = (*ADAM, *EXPERTS, "optimizer={name: schedule_free, lr: 0.01}", "scheduler={t_warmup: 2ba}")
-    settings += ("data.document_masking=true", "callbacks.averaging={slow: {decay: 0.5}}")
+    settings += ("data.document_masking=true", "callbacks.averaging={slow: {decay: 0.5}}", "max_duration=4ba")
     run = new_run(*settings, f"eval_tasks.cats={task}", f"eval_tasks.one={{path: {task}, limit: 1}}").train(ranks=2)
     assert_identical(run, new_run(*settings).train(ranks=2))
-    assert list(run.metrics("acc/cats")) == list(run.metrics("acc_norm/one")) == [3, 6]
+    assert list(run.metrics("acc/cats")) == list(run.metrics("acc_norm/one")) == [3, 4]
 
     options = ["--data", dataset, "--task", task, "--endings", "--device", "cpu", "--json"]
     found, last = json.loads(command("eval", run.location, *options, "-n", 2).stdout), run.metrics()[-1]
     assert (found["items"], found["acc"], found["acc_norm"]) == (7, last["acc/cats"], last["acc_norm/cats"])
     for key in ("loss", "perplexity", "bits_per_byte", "scored_tokens"):
         assert found[key] == pytest.approx(last[f"{key}/eval"], rel=1e-5)
-    assert found["correct"] == sum(min(nll) == nll[0] for nll in found["ending_nll"])
+    assert 0 < found["correct"] == sum(min(nll) == nll[n % 3 % 2] for n, nll in enumerate(found["ending_nll"])) < 7
     alone = scored(tmp_path, model=run.location, task={"path": str(task)}, endings=True, batch_tokens=1)
     close(alone["ending_nll"], found["ending_nll"], 1e-4)
     averaged = scored(tmp_path, model=run.location, data=str(dataset), average="slow")
