@@ -53,7 +53,8 @@ def _on_data(model: Model, job: Scoring, path: str, layout: Layout, batch_tokens
     net, found = model.net, []
     if (job.seq_len or 0) > net.max_seq_len:
         raise UserError(f"--seq-len is {job.seq_len}, and the model takes {net.max_seq_len} tokens.")
-    config = DataConfig(path=path, prepare=PrepareConfig(val_fraction=0), **model.description.masks)
+    raw = PrepareConfig(val_fraction=0, bos=model.tokenizer.leads_with_bos)
+    config = DataConfig(path=path, prepare=raw, **model.description.masks)
     layout.ranks.each(lambda: found.append(_open(config, job.seq_len or net.max_seq_len, model)))
     sources = found[0]
     (split,) = (sources.validation or sources.train).values()
@@ -90,7 +91,7 @@ def _on_data(model: Model, job: Scoring, path: str, layout: Layout, batch_tokens
 
 
 def _open(config: DataConfig, seq_len: int, model: Model) -> Sources:
-    sources = find_sources(config, seq_len, lambda: model.tokenizer)
+    sources = find_sources(config, seq_len, model.tokenizer.copy)
     if sources.tokenizer.fingerprint != model.tokenizer.fingerprint:
         raise UserError(
             f"The tokenizers differ: {config.path} has {sources.tokenizer}, and the model has {model.tokenizer}. "

@@ -48,17 +48,18 @@ class HarnessModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return self.model.tokenizer.start_id()
+        return self.model.tokenizer.as_context([])[0]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self.model.tokenizer.encode(string)
+        tokenizer = self.model.tokenizer
+        return ([] if add_special_tokens is False else tokenizer.lead) + tokenizer.encode(string)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         asked = [Request(context or [self.eot_token_id], ending) for _, context, ending in requests]
         return [(-nll, greedy) for nll, greedy in score(self.model.net, asked, self.batch_tokens, greedy=True)]
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        asked = [Request([self.eot_token_id], self.tok_encode(request.args[0])) for request in requests]
+        asked = [Request([self.eot_token_id], self.tok_encode(request.args[0], False)) for request in requests]
         return [-found.nll for found in score(self.model.net, asked, self.batch_tokens)]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:

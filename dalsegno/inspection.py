@@ -39,7 +39,7 @@ def inspect(location: str, rows: int = 2) -> Report:
 
 def _export(model: ExportedModel) -> Report:
     about = {key: model.record[key] for key in ("version", "made_from", "weights") if key in model.record}
-    about |= {"objective": model.description.objective.name, "tokenizer": model.record["tokenizer"]["name"]}
+    about |= {"objective": model.description.objective.name, "tokenizer": model.tokenizer_name}
     try:
         model.verify()
     except Corrupt as error:

@@ -67,6 +67,7 @@ class ExportedModel(FolderModel):
         check_version(f"The model {store.url}", record.get("version"), EXPORT_VERSION)
         try:
             self._description = Description.model_validate(record["description"])
+            self.tokenizer_name = record["tokenizer"]["name"]
             self._files = {name: (file["bytes"], file["xxh3_128"]) for name, file in record["files"].items()}
         except (KeyError, TypeError, AttributeError, ValidationError):
             raise Corrupt(f"{store.url}/{EXPORT} is damaged. Export the model again.") from None

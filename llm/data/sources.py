@@ -79,7 +79,9 @@ def find_sources(config: DataConfig, seq_len: int, of_model: Callable[[], Tokeni
                 f"The tokenizers differ: {known[0][0]} has {known[0][1]}, and {origin} has {tokenizer}. "
                 "Prepare all data with one of them."
             )
-    return Sources(train, validation, known[0][1])
+    found = Sources(train, validation, known[0][1])
+    found.tokenizer.leads_with_bos = found.document_marks()[1] is not None
+    return found
 
 
 def _open(path: str) -> tuple[Split, Split | None] | None:

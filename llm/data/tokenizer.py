@@ -35,6 +35,7 @@ class Tokenizer:
         # A document that quotes a special token gets the spelling, not the token.
         model.encode_special_tokens = True
         self.model, self.name, self.eos_id, self.bos_id = model, name, eos_id, bos_id
+        self.leads_with_bos = False  # whether the model was trained on documents that start with that token
 
     @functools.cached_property
     def _vocabulary(self) -> list[tuple[int, str]]:
@@ -51,7 +52,8 @@ class Tokenizer:
 
     def describe(self) -> dict[str, Any]:
         ids = {"vocab_size": self.vocab_size, "eos_id": self.eos_id, "bos_id": self.bos_id}
-        return {"name": self.name, "fingerprint": self.fingerprint, **ids}
+        lead = {"leads_with_bos": True} if self.leads_with_bos else {}
+        return {"name": self.name, "fingerprint": self.fingerprint, **ids, **lead}
 
     def __str__(self) -> str:
         return f"{self.name} ({self.vocab_size:,} ids, fingerprint {self.fingerprint[:8]})"
@@ -63,17 +65,24 @@ class Tokenizer:
     @classmethod
     def restore(cls, serialized: bytes, description: dict[str, Any]) -> "Tokenizer":
         model = tokenizers.Tokenizer.from_buffer(serialized)
-        return cls(model, description["name"], description["eos_id"], description["bos_id"])
+        tokenizer = cls(model, description["name"], description["eos_id"], description["bos_id"])
+        tokenizer.leads_with_bos = description.get("leads_with_bos", False)
+        return tokenizer
 
     def copy(self) -> "Tokenizer":
         return Tokenizer.restore(self.serialized, self.describe())
 
-    def start_id(self) -> int:
-        """What stands before a text that follows nothing."""
-        for index in (self.eos_id, self.bos_id):
-            if index is not None:
-                return index
-        raise UserError("This tokenizer has no token to start a document with, so give a prompt.")
+    @property
+    def lead(self) -> list[int]:
+        """What the model expects before a document."""
+        return [self.bos_id] if self.leads_with_bos and self.bos_id is not None else []
+
+    def as_context(self, ids: list[int]) -> list[int]:
+        """The start of a document, for a model to continue. It is never empty."""
+        ids = self.lead + ids or [index for index in (self.eos_id, self.bos_id) if index is not None][:1]
+        if not ids:
+            raise UserError("This tokenizer has no token to start a document with, so give a prompt.")
+        return ids
 
     def encode(self, text: str) -> list[int]:
         """No special token is added."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
 from llm.checkpoint.export import write_weights
@@ -53,10 +54,20 @@ def write_stock(folder: Path, family: Family, net: Transformer, tokenizer: Token
         "clean_up_tokenization_spaces": False,
     }
     tokens = {f"{kind}_token": tokenizer.model.id_to_token(id) for kind, id in ids.items() if id is not None}
-    store.write("tokenizer.json", tokenizer.serialized)
+    store.write("tokenizer.json", _as_trained(tokenizer))
     store.write_json("tokenizer_config.json", settings | tokens)
     config |= {f"{kind}_token_id": id for kind, id in ids.items()}
     store.write_json(CONFIG, config | {"torch_dtype": str(dtype).removeprefix("torch.")})
+
+
+def _as_trained(tokenizer: Tokenizer) -> bytes:
+    """transformers adds the tokens that the file asks for, which must be those that the model saw before a text."""
+    if tokenizer.model.encode("").ids == tokenizer.lead:
+        return tokenizer.serialized
+    model = tokenizer.copy().model
+    lead = [(model.id_to_token(index), index) for index in tokenizer.lead]
+    model.post_processor = TemplateProcessing([*(token for token, _ in lead), "$A"], special_tokens=lead)
+    return model.to_str().encode()
 
 
 @torch.no_grad()

@@ -5,10 +5,13 @@ import shutil
 
 import pytest
 import torch
+import transformers
+from tokenizers.processors import TemplateProcessing
 
 from dalsegno.config_file import load_config
 from dalsegno.exporting import export
 from dalsegno.models import load_model
+from llm.data.tokenizer import load_tokenizer
 from llm.errors import UserError
 from tests.harness import ADAM, FSDP, Launch, assert_identical, command, prepare, train_rank
 from tests.hooks import stop_after
@@ -122,6 +125,26 @@ def test_tasks_and_eval_agree_and_leave_training_as_it_was(new_run, dataset, tas
 def test_tasks_without_a_validation_set(new_run, task):
     run = new_run("data.validation={}", "eval_first=true", "eval_interval=4ba", f"eval_tasks.cats={task}").train()
     assert list(run.metrics("acc/cats")) == [0, 4, 6] and not run.metrics("loss/eval")
+
+
+@pytest.mark.parametrize("bos", [True, False])
+def test_a_start_token_is_added_exactly_if_training_had_it(new_run, corpus, tmp_path, bos):
+    tokenizer = load_tokenizer("bytes").model
+    tokenizer.add_special_tokens(["<s>"])
+    if not bos:  # so that the file is wrong in both cases
+        tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>"}))
+    prepare([corpus], tmp_path / "data", tokenizer=str(tmp_path / "tokenizer.json"), bos=bos)
+    run, out = new_run(f"data.path={tmp_path / 'data'}", "max_duration=3ba").train(), tmp_path / "out"
+    export(run.location, str(out))
+    given = transformers.AutoTokenizer.from_pretrained(out)("the", return_tensors="pt")
+    assert given.input_ids.tolist() == [[257] * bos + list(b"the")]
+    for model in (load_model(run.location, "cpu"), load_model(out, "cpu")):
+        seen = []
+        model.net.register_forward_pre_hook(lambda _, inputs, seen=seen: seen.append(inputs[0].tolist()))
+        model.generate("the", 1)
+        assert seen == [given.input_ids.tolist()]
 
 
 def test_a_flow_has_a_loss_and_no_tasks(new_run, dataset, task, tmp_path):
