@@ -28,6 +28,8 @@ def evaluate(job: Scoring) -> dict[str, Any]:
     items = ranks.first(lambda: job.task and read_items(job.task))  # so that a faulty file is found first
     ranks.each(lambda: loaded.append(load_model(job.model, job.device, job.average)))
     model = loaded[0]
+    if len(origins := set(ranks.gather(model.origin))) > 1:
+        raise UserError(f"The ranks found {' and '.join(sorted(origins))}. Name one checkpoints/step-N.")
     if job.task:
         require_causal(model.net)
     result: dict[str, Any] = {"model": model.origin}

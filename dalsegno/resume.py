@@ -74,6 +74,8 @@ def restore(setup: Setup, folder: RunFolder, net: Transformer, weights: Weights)
         return metrics[0]
 
     def begin(stored: StoredModel) -> Start:
+        if isinstance(stored, CheckpointModel) and len(set(ranks.gather(stored.checkpoint.id))) > 1:
+            raise UserError(f"The ranks find different checkpoints in {config.load_path}. Name one checkpoints/step-N.")
         if isinstance(stored, CheckpointModel) and not config.load_weights_only:
             metrics = go_on(stored.checkpoint)
             log.info(f"Starting from step {stored.checkpoint.id.step} of {config.load_path}.")

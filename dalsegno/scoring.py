@@ -29,7 +29,11 @@ class Scoring(Section):
 def run(job: Scoring) -> int:
     from dalsegno.evaluation import evaluate
 
+    output = os.dup(1)
+    os.dup2(2, 1)  # native libraries print too, and standard output is for the result alone
     result = evaluate(job)
+    sys.stdout.flush()
+    os.dup2(output, 1)
     if int(os.environ.get("RANK", 0)) == 0:
         show(result, job.as_json)
     return 0

@@ -14,6 +14,7 @@ from torch import Tensor
 from llm.checkpoint.description import Description
 from llm.checkpoint.stored import EXPORT, EXPORT_VERSION
 from llm.checkpoint.tensors import write_file
+from llm.credentials import redact
 from llm.data.tokenizer import Tokenizer
 from llm.errors import RunError, UserError
 from llm.model.transformer import Transformer
@@ -105,7 +106,7 @@ def write_own(
     written = write_weights(folder, (item for part in (parameters, net.named_buffers()) for item in part))
     files: dict[str, Any] = {file.path.name: {"bytes": file.bytes, "xxh3_128": file.xxh3_128} for file in written}
     files["tokenizer.json"] = {"bytes": len(tokenizer.serialized), "xxh3_128": checksum(tokenizer.serialized)}
-    record = {"format": "dalsegno-model", "version": EXPORT_VERSION, **about}
+    record = {"format": "dalsegno-model", "version": EXPORT_VERSION, **redact(about)}
     record |= {"description": description.model_dump(mode="json"), "tokenizer": tokenizer.describe(), "files": files}
     store = open_store(folder)
     store.write("tokenizer.json", tokenizer.serialized)
