@@ -217,7 +217,7 @@ def key_paths(section: type[BaseModel] = RunConfig) -> list[str]:
 def _suggest_key(key: str, owners: list[type[BaseModel]]) -> str:
     siblings = [name for owner in owners for name in owner.model_fields]
     key = {"learning_rate": "lr"}.get(key, key.lower())
-    elsewhere = [path for path in key_paths() if path.rpartition(".")[2] == key]
+    elsewhere = sorted((path for path in key_paths() if path.rpartition(".")[2] == key), key=lambda p: p.count("."))
     close = (
         difflib.get_close_matches(key, siblings, n=1, cutoff=0.8)
         or elsewhere

@@ -7,7 +7,9 @@ import pytest
 import torch
 import transformers
 from tokenizers.processors import TemplateProcessing
+from typer.testing import CliRunner
 
+from dalsegno.cli import app
 from dalsegno.config_file import load_config
 from dalsegno.exporting import export
 from dalsegno.models import load_model
@@ -120,6 +122,27 @@ def test_tasks_and_eval_agree_and_leave_training_as_it_was(new_run, dataset, tas
     close(alone["ending_nll"], found["ending_nll"], 1e-4)
     averaged = scored(tmp_path, model=run.location, data=str(dataset), average="slow")
     assert averaged["loss"] == pytest.approx(last["loss/average/slow/eval"], rel=1e-5)
+
+
+def test_each_command_takes_an_average(new_run, tmp_path):
+    def printed(*arguments):
+        return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+    run, slow = new_run("callbacks.averaging={slow: {decay: 0.9}}").train(), ("--average", "slow")
+    steps = [run.folder / f"checkpoints/step-{step}" for step in (4, 6)]
+    early, late = (load_model(step, "cpu", "slow") for step in steps)
+    text = printed("generate", run.location, *slow, "--prompt", "the", "--device", "cpu")
+    assert (
+        text.replace("\r\n", "\n")
+        == late.generate("the") + "\n"
+        != load_model(run.location, "cpu").generate("the") + "\n"
+    )
+    result = json.loads(printed("export", run.location, *slow, "--out", tmp_path / "hf", "--dtype", "bf16", "--json"))
+    assert result["class"] == "LlamaForCausalLM"
+    close(load_stock(tmp_path / "hf").model.norm.weight, late.net.norm.weight.bfloat16().float(), 0)
+    printed("average", *steps, *slow, "--weights", "1,3", "--out", tmp_path / "mean")
+    expected = (early.net.output.weight + 3 * late.net.output.weight) / 4
+    close(load_model(tmp_path / "mean", "cpu").net.output.weight, expected, 1e-6)
 
 
 def test_tasks_without_a_validation_set(new_run, task):
