@@ -41,7 +41,7 @@ class Tasks(Callback):
 
     def eval_after_all(self, state: State, logger: Logger) -> None:
         net = self.model.net
-        with self.weights.using(None), model_eval_mode(self.model), self.model.autocast(net.embedding.weight.device):
+        with self.weights.using(None), model_eval_mode(self.model), self.model.autocast(net.device):
             scores = {name: task.ending_nll(net, self.batch_tokens) for name, task in self.tasks.items()}
         for name, task in self.tasks.items():
             found = task.metrics(scores[name], net.max_seq_len)

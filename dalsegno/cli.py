@@ -1,6 +1,7 @@
 """The `dalsegno` command."""
 
 import sys
+import traceback
 from typing import Annotated, Any
 
 import typer
@@ -8,6 +9,7 @@ from typer import Option
 
 from dalsegno import __version__, messages
 from dalsegno.commands import data, models, report, training
+from llm.credentials import redact
 from llm.errors import RunError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -35,3 +37,5 @@ def main() -> None:
         app()
     except (RunError, OSError) as error:
         sys.exit(messages.report(error))
+    except Exception:
+        sys.exit(redact(traceback.format_exc()))

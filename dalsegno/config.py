@@ -120,6 +120,11 @@ class RunConfig(Section):
                 "needs a save_folder for its traces",
             ),
             (not board or board.log_dir or self.save_folder, "loggers.tensorboard", "needs a log_dir or a save_folder"),
+            (
+                not self.eval_tasks or self.objective.name != "flow_matching",
+                "eval_tasks",
+                "a flow gives no likelihood of an ending",
+            ),
             (experts % degree == 0, "parallelism.expert_degree", f"{degree} does not divide model.moe.num_experts"),
             (heads <= model.n_layers, "objective.heads", f"each takes one of the {model.n_layers} layers"),
             (not (spectral and self.data.document_masking), "data.document_masking", "convolutions cross documents"),

@@ -5,6 +5,7 @@ from dalsegno.setup import Setup
 from llm.checkpoint.description import TRAINING_ONLY, differences, flatten
 from llm.checkpoint.reader import Checkpoint
 from llm.checkpoint.stored import StoredModel
+from llm.credentials import redact
 from llm.errors import UserError
 
 _FREE_IN_MODEL = tuple(f"model.{key}" for key in TRAINING_ONLY)
@@ -23,7 +24,10 @@ def check_continuity(setup: Setup, checkpoint: Checkpoint) -> list[str]:
     """Refuse what cannot change when a run goes on, and return a description of each other change."""
     state = checkpoint.state
     # Through the schema, so that a key added since the checkpoint was written counts as having had its default.
-    before, now = flatten(RunConfig.model_validate(state["config"]).model_dump()), flatten(setup.config.model_dump())
+    before, now = (
+        flatten(RunConfig.model_validate(state["config"]).model_dump()),
+        flatten(redact(setup.config.model_dump())),
+    )
     changed = [key for key in before | now if before.get(key) != now.get(key)]
     changes = {key: f"{key}: {before.get(key)} -> {now.get(key)}" for key in changed}
     refused = [text for key, text in changes.items() if key.startswith("model.") and not key.startswith(_FREE_IN_MODEL)]

@@ -42,7 +42,7 @@ class HarnessModel(TemplateLM):
         # The harness's command asks for cuda:0 by default, even where there is none.
         self.model = load_model(path, {"cuda:0": "auto", "cuda": "gpu"}.get(device, device), average)
         require_causal(self.model.net)
-        self._device = self.model.net.embedding.weight.device
+        self._device = self.model.net.device
         rows = (max_batch_size or 8) if str(batch_size).startswith("auto") else int(batch_size)
         self.batch_tokens = rows * self.model.net.max_seq_len
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from dalsegno import messages
 from dalsegno.signals import StopRequest
+from llm.credentials import redact
 from llm.errors import EXIT_FAILED, EXIT_REFUSED, RunError, Unavailable
 
 USAGE = """usage: composer [-n N] train.py CONFIG [key=value ...]
@@ -46,7 +47,7 @@ def run_and_exit(work: Callable[[], int], stop: StopRequest | None = None) -> No
                 Unavailable(f"Rank {rank} lost touch with another rank, whose output has the cause.")
             )
         else:
-            traceback.print_exc()
+            print(redact(traceback.format_exc()), file=sys.stderr, flush=True)
             code = EXIT_FAILED
     stop.starting = False
     sys.stdout.flush()

@@ -10,7 +10,6 @@ from llm.config.tasks import TaskConfig
 from llm.errors import UserError
 from llm.eval.choices import Task
 from llm.eval.items import read_items
-from llm.eval.likelihood import require_causal
 from llm.optim.averages import Weights
 from llm.stores import patiently
 
@@ -19,7 +18,6 @@ def task_callbacks(setup: Setup, model: LanguageModel, weights: Weights) -> list
     config, clock = setup.config, setup.clock
     if not config.eval_tasks:
         return []
-    require_causal(model.net)
     if config.eval_interval is None and not config.eval_first:
         raise UserError("eval_tasks would never be scored. Set eval_interval or eval_first.")
 

@@ -81,7 +81,7 @@ def _run(net: Transformer, rows: list[_Row], greedy: bool) -> list[list[float]]:
     for at, (_, own, scored) in enumerate(rows):
         ids[at, : len(own)] = torch.tensor(own)
         targets[at, len(own) - scored : len(own)] = torch.tensor(own[-scored:])
-    config, device = net.config, net.embedding.weight.device
+    config, device = net.config, net.device
     readout = functools.partial(_read_out, targets=targets[:, 1:].to(device), greedy=greedy)
     # As in decoding: experts then drop no token, whatever else is in the batch, and no mask is compiled for each shape.
     masked = "window" in config.mixers or config.positions == "alibi" or config.attention_soft_cap

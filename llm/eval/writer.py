@@ -90,4 +90,4 @@ class Writer:
         return self._rows(self.tokenizer.as_context(ids), rows)
 
     def _rows(self, ids: list[int], rows: int) -> torch.Tensor:
-        return torch.tensor([ids] * rows, device=self.net.embedding.weight.device)
+        return torch.tensor([ids] * rows, device=self.net.device)

@@ -15,7 +15,7 @@ from dalsegno.exporting import export
 from dalsegno.models import load_model
 from llm.data.tokenizer import load_tokenizer
 from llm.errors import UserError
-from tests.harness import ADAM, FSDP, Launch, assert_identical, command, prepare, train_rank
+from tests.harness import ADAM, FSDP, TENSOR, Launch, assert_identical, command, prepare, train_rank
 from tests.hooks import stop_after
 from tests.model.nets import close, tokens
 from tests.model.stock import load_stock, save_ours, save_stock, scored
@@ -146,7 +146,9 @@ def test_each_command_takes_an_average(new_run, tmp_path):
 
 
 def test_tasks_without_a_validation_set(new_run, task):
-    run = new_run("data.validation={}", "eval_first=true", "eval_interval=4ba", f"eval_tasks.cats={task}").train()
+    settings = ("data.validation={}", "eval_first=true", "eval_interval=4ba", f"eval_tasks.cats={task}")
+    run, split = new_run(*settings).train(), new_run(*settings, *TENSOR).train(ranks=2)
+    assert all(split.metrics(key) == run.metrics(key) for key in ("acc/cats", "acc_norm/cats"))
     assert list(run.metrics("acc/cats")) == [0, 4, 6] and not run.metrics("loss/eval")
 
 
@@ -174,7 +176,7 @@ def test_a_flow_has_a_loss_and_no_tasks(new_run, dataset, task, tmp_path):
     save_ours(tmp_path / "flow", {"name": "flow_matching", "cond_dim": 8})
     assert "elbo" in scored(tmp_path, model=str(tmp_path / "flow"), data=str(dataset))
     assert "flow-matching" in scored(tmp_path, code=2, model=str(tmp_path / "flow"), task={"path": str(task)})
-    assert "flow-matching" in new_run("objective.name=flow_matching", f"eval_tasks.a={task}").train(code=2).output
+    assert "eval_tasks: a flow" in new_run("objective.name=flow_matching", f"eval_tasks.a={task}").train(code=2).output
 
 
 def test_data_of_another_tokenizer_is_refused(corpus, tmp_path):

@@ -1,0 +1,43 @@
+"""What the first release stored must open, whole, in every later one. Add folders to `examples`; change none."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import dalsegno
+from dalsegno.inspection import inspect
+from dalsegno.report.page import render
+from dalsegno.report.runs import describe_run
+from llm.stores import open_store
+from tests.harness import Launch, train_rank
+
+EXAMPLES = Path(__file__).parent / "examples/version-1"
+EXPECTED = json.loads((EXAMPLES / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["shards", "run", "run/checkpoints/step-2", "export"])
+def test_every_file_verifies(name):
+    assert inspect(str(EXAMPLES / name))["ok"]
+
+
+def test_the_data_set_decodes_to_its_documents():
+    assert inspect(str(EXAMPLES / "shards"))["splits"]["train"]["first_rows"] == EXPECTED["first_rows"]
+
+
+@pytest.mark.parametrize(("name", "average"), [("run", None), ("run", "slow"), ("export", None)])
+def test_the_models_give_the_same_logits(name, average):
+    logits = dalsegno.load_model(str(EXAMPLES / name), "cpu", average).net(torch.tensor([list(b"the cat")]))
+    assert logits[0, -1, 97:101].tolist() == pytest.approx(EXPECTED["logits"][average or "live"], abs=1e-5)
+
+
+def test_the_run_goes_on_from_its_own_config_as_it_would_have(tmp_path):
+    run = shutil.copytree(EXAMPLES / "run", tmp_path / "run")
+    assert b"example" in render([describe_run(open_store(run))])
+    moved = [f"save_folder={run}", f"data.path={EXAMPLES / 'shards'}", "max_duration=4ba"]
+    Launch(tmp_path, train_rank, ([str(run / "config.yaml"), *moved], [])).expect()
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert [row["loss/train/total"] for row in rows] == pytest.approx(EXPECTED["losses"], abs=1e-5)
+    assert rows[-1]["loss/average/slow/eval"] == pytest.approx(EXPECTED["average_loss"], abs=1e-5)
