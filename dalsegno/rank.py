@@ -65,6 +65,9 @@ def _train(arguments: Sequence[str], stop: StopRequest, callbacks: Callable[[], 
     with refusing_conflicts():
         config.check_ranks(world, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
 
+    from llm import compat
+
+    compat.import_composer()
     from dalsegno.run import train
 
     return train(config, stop, callbacks)

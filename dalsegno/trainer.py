@@ -1,5 +1,6 @@
 """Composer's Trainer, assembled for a model that already has its starting values."""
 
+import contextlib
 import datetime
 from collections.abc import Sequence
 from typing import Any
@@ -127,27 +128,28 @@ def assemble(
     ]
     compat.skip_cpu_survey()
     gpu = layout.device.type == "cuda"
-    return Trainer(
-        run_name=config.run_name,
-        seed=config.seed % 2**31,
-        model=model,
-        optimizers=optimizer,
-        schedulers=scheduler,
-        step_schedulers_every_batch=True,
-        train_dataloader=_spec(setup.data.train, layout, batch_transforms=add_totals),
-        spin_dataloaders=False,
-        eval_dataloader=evaluators or None,
-        max_duration=f"{total}ba",
-        device_train_microbatch_size=setup.microbatch,
-        device=PlacedGPU() if gpu else DeviceCPU(),
-        # Composer refuses 16 bits on a CPU, and its float16 scaler knows nothing of shards or of the NaN guard.
-        precision="amp_bf16" if gpu and setup.machine.precision == "amp_bf16" else "fp32",
-        algorithms=[*algorithms, *[FixedBuckets()] * (not layout.sharded and layout.ranks.world > 2)],
-        ddp_sync_strategy="single_auto_sync",
-        callbacks=list(callbacks),
-        loggers=list(loggers),
-        progress_bar=False,
-    )
+    with contextlib.nullcontext() if algorithms else compat.without_algorithm_passes():
+        return Trainer(
+            run_name=config.run_name,
+            seed=config.seed % 2**31,
+            model=model,
+            optimizers=optimizer,
+            schedulers=scheduler,
+            step_schedulers_every_batch=True,
+            train_dataloader=_spec(setup.data.train, layout, batch_transforms=add_totals),
+            spin_dataloaders=False,
+            eval_dataloader=evaluators or None,
+            max_duration=f"{total}ba",
+            device_train_microbatch_size=setup.microbatch,
+            device=PlacedGPU() if gpu else DeviceCPU(),
+            # Composer refuses 16 bits on a CPU, and its float16 scaler knows nothing of shards or of the NaN guard.
+            precision="amp_bf16" if gpu and setup.machine.precision == "amp_bf16" else "fp32",
+            algorithms=[*algorithms, *[FixedBuckets()] * (not layout.sharded and layout.ranks.world > 2)],
+            ddp_sync_strategy="single_auto_sync",
+            callbacks=list(callbacks),
+            loggers=list(loggers),
+            progress_bar=False,
+        )
 
 
 def _spec(loader: Any, layout: Layout, **options: Any) -> DataSpec:

@@ -5,6 +5,7 @@ import inspect
 import mmap
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,21 @@ def skip_cpu_survey() -> None:
     from composer.utils import collect_env
 
     collect_env.get_cpu_model = platform.machine
+
+
+def import_composer() -> None:
+    """transformers loads scikit-learn and pandas just because they are installed, which takes seconds."""
+    hidden = sys.modules.setdefault("sklearn", None) is None  # type: ignore[arg-type]
+    try:
+        import composer  # noqa: F401
+    finally:
+        if hidden:
+            del sys.modules["sklearn"]
+
+
+def without_algorithm_passes() -> contextlib.AbstractContextManager[Any]:
+    """To put algorithms in order, a Trainer imports all of Composer's, and through them transformers' models."""
+    return mock.patch("composer.core.engine._get_default_passes", list)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """Each patch in llm/compat.py is shown to be needed. When one of these fails, its patch can go."""
 
 import os
+import sys
 import uuid
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -37,6 +39,30 @@ def test_composer_surveys_the_cpu(tmp_path):
     launch = Launch(tmp_path, survey, ())
     launch.expect()
     assert "surveyed" in launch.output
+
+
+def order_no_algorithms():
+    from composer.core import Event, engine
+
+    assert "composer.algorithms" not in sys.modules
+    for order in engine._get_default_passes():
+        order([], Event.INIT)
+    assert "composer.algorithms" in sys.modules
+
+
+def test_composer_imports_every_algorithm_to_order_none(tmp_path):
+    Launch(tmp_path, order_no_algorithms, ()).expect()
+
+
+def report_scikit_learn():
+    print("loaded" * ("sklearn" in sys.modules), flush=True)
+
+
+@pytest.mark.skipif(not version("transformers").startswith("4."), reason="the patch is for the pinned transformers")
+def test_importing_composer_loads_scikit_learn(tmp_path):
+    launch = Launch(tmp_path, report_scikit_learn, ())  # the fork server imports Composer without the patch
+    launch.expect()
+    assert "loaded" in launch.output
 
 
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs /dev/shm")
