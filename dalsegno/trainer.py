@@ -127,6 +127,7 @@ def assemble(
         for name, loader in sets.items()
     ]
     compat.skip_cpu_survey()
+    compat.keep_compile_cache()
     gpu = layout.device.type == "cuda"
     with contextlib.nullcontext() if algorithms else compat.without_algorithm_passes():
         return Trainer(

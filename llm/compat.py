@@ -51,6 +51,13 @@ def import_composer() -> None:
             del sys.modules["sklearn"]
 
 
+def keep_compile_cache() -> None:
+    """Importing torchao installs a pass for int4 inference on CPUs, and with it the compiler caches nothing."""
+    config: Any = sys.modules.get("torch._inductor.config")
+    if config and getattr(config.post_grad_custom_post_pass, "__module__", "").startswith("torchao"):
+        config.post_grad_custom_post_pass = None
+
+
 def without_algorithm_passes() -> contextlib.AbstractContextManager[Any]:
     """To put algorithms in order, a Trainer imports all of Composer's, and through them transformers' models."""
     return mock.patch("composer.core.engine._get_default_passes", list)

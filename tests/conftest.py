@@ -12,7 +12,8 @@ from tests.harness import Run, prepare
 
 # No test may reach a real store: without a server of its own, it meets a closed port on loopback.
 os.environ.update(CREDENTIALS, AWS_ENDPOINT_URL="http://127.0.0.1:1", OMP_NUM_THREADS="1")
-os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # each of its workers would import torch
+# Compilation takes a fraction of the time without workers, which each import torch, and without vectorised C++.
+os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_VEC_ISA_OK="0")
 for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
     os.environ.pop(name, None)
 torch.set_num_threads(1)

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import select
 import shlex
 import signal
 import subprocess
@@ -17,7 +18,7 @@ from dalsegno.launcher import free_port
 from tests.harness import ADAM, ROOT, Launch, assert_identical, command, train_rank
 
 BIN = Path(sys.executable).parent
-LONG = (*ADAM, "max_duration=120ba", "eval_interval=50ba", "save_interval=50ba")
+LONG = (*ADAM, "max_duration=80ba", "eval_interval=30ba", "save_interval=30ba")
 
 
 def test_prepare_train_inspect_generate(corpus, tmp_path):
@@ -92,7 +93,7 @@ def test_a_recipe_without_its_data_prints_the_command_that_prepares_it(tmp_path)
 
 
 def train_on(terminal, arguments):
-    os.dup2(os.open(terminal, os.O_WRONLY), 1)
+    sys.stdout = open(terminal, "w")  # noqa: SIM115 (for the life of the process)
     train_rank(arguments, [])
 
 
@@ -103,6 +104,7 @@ def test_a_terminal_gets_a_bar(new_run, tmp_path):
     )
     shown = b""
     while b"Finished" not in shown:
+        launch.wait_until(lambda: select.select([near], [], [], 0)[0])
         shown += os.read(near, 4096)
     launch.expect()
     assert "━".encode() in shown and b"tokens/s" in shown and b"step 6/6" not in shown

@@ -70,7 +70,8 @@ def compare_with_the_loop(layer, backend):
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize(
-    "backend", [backends.sorted_experts, pytest.param(backends.grouped_experts, marks=needs_grouped)]
+    "backend",
+    [backends.sorted_experts, backends.looped_experts, pytest.param(backends.grouped_experts, marks=needs_grouped)],
 )
 def test_each_back_end_matches_a_loop_over_tokens(backend, settings):
     compare_with_the_loop(layer_of(**settings), backend)

@@ -54,6 +54,18 @@ def test_composer_imports_every_algorithm_to_order_none(tmp_path):
     Launch(tmp_path, order_no_algorithms, ()).expect()
 
 
+def import_torchao():
+    import torchao  # noqa: F401
+
+    assert torch._inductor.config.post_grad_custom_post_pass is not None
+    compat.keep_compile_cache()
+    assert torch._inductor.config.post_grad_custom_post_pass is None
+
+
+def test_torchao_installs_a_compiler_pass(tmp_path):
+    Launch(tmp_path, import_torchao, ()).expect()
+
+
 def report_scikit_learn():
     print("loaded" * ("sklearn" in sys.modules), flush=True)
 

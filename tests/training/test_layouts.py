@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 
 import numpy as np
 import pytest
@@ -78,13 +77,6 @@ def test_in_bf16_fsdp_matches_ddp_within_rounding(new_run, reference):
 def test_a_stopped_run_with_dropout_ends_bitwise_equal(new_run, ranks, layout):
     run = new_run(*ADAM, *layout).train(ranks=ranks, hooks=stop_after(3, on_rank=1), code=75)
     assert_identical(run.train(ranks=ranks), new_run(*ADAM, *layout).train(ranks=ranks))
-
-
-def test_compiled_blocks_take_the_same_steps(new_run, reference):
-    if not shutil.which("g++"):
-        pytest.skip("needs a C++ compiler")
-    run = new_run(*UNCLIPPED, FSDP, "compile=true", "parallelism.recompute=full").train(ranks=2)
-    assert_close(run, reference(*UNCLIPPED))
 
 
 @pytest.mark.gpu

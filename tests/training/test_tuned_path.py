@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from callbacks.compile_cache import CompileCache
 from dalsegno.config_file import load_config, recipes
-from llm import attention_kernels
+from llm import attention_kernels, compat
 from llm.model.transformer import Transformer
 from llm.objectives.build import build_objective
 from llm.parallel.blocks import tune
@@ -114,6 +114,7 @@ def test_a_named_kernel_is_used_or_refused(new_run, reference):
 
 
 def test_compiled_graphs_outlive_the_machine(tmp_path, caplog):
+    compat.keep_compile_cache()
     store, cpu, hits = open_store(tmp_path / "compiled"), torch.device("cpu"), []
     for damaged in (False, False, True):
         torch._dynamo.reset()
