@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV_PYTHON ?= >=3.11,<3.14
 CURRENT_TORCH ?= 2.14.1
 CURRENT_TORCHVISION ?= 0.29.1
+CURRENT_TORCHAO ?= 0.18.0
 CURRENT_TESTS ?= tests/model tests/training tests/checkpoint
 PYTEST_ARGS ?= -n 2
 
@@ -48,11 +49,12 @@ $(UV):
 		--dest .tools megablocks==0.10.0
 	$(BIN)/python -m tarfile --extract $@.tar.gz .tools
 
-# Composer and Streaming cap torch and transformers, so the current lane overrides their requirements.
+# Composer and Streaming cap torch and transformers, so the current lane overrides those, and torchao with them.
 .venv-current/.installed-$(CURRENT_TORCH): pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python "$(VENV_PYTHON)" .venv-current
-	printf 'torch==$(CURRENT_TORCH)\ntorchvision==$(CURRENT_TORCHVISION)\ntransformers>=5,<6\n' > .venv-current/overrides.txt
-	grep -Ev '^(torch|torchvision|triton|transformers|tokenizers|huggingface-hub|nvidia-.*)==' constraints.txt \
+	printf 'torch==$(CURRENT_TORCH)\ntorchvision==$(CURRENT_TORCHVISION)\ntransformers>=5,<6\ntorchao==$(CURRENT_TORCHAO)\n' \
+		> .venv-current/overrides.txt
+	grep -Ev '^(torch|torchao|torchvision|triton|transformers|tokenizers|huggingface-hub|nvidia-.*)==' constraints.txt \
 		> .venv-current/constraints.txt
 	$(UV) pip install --quiet --compile-bytecode --python .venv-current --overrides .venv-current/overrides.txt \
 		--constraints .venv-current/constraints.txt --editable ".[dev]"

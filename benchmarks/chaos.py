@@ -70,11 +70,16 @@ class Job:
         self.wait_for(lambda: re.search(r"^step \d+/", self.log.read_text(), re.MULTILINE), "a step")
         return int(re.findall(r"^step (\d+)/", self.log.read_text(), re.MULTILINE)[0]) - 1
 
-    def last_row(self) -> dict[str, Any]:
+    def last_row(self, again: bool = True) -> dict[str, Any]:
         lines = [
             line for path in self.cache.glob("runs/*/*/metrics.jsonl") for line in path.read_text().split("\n")[:-1]
         ]
-        return json.loads(lines[-1]) if lines else {"step": 0}
+        try:
+            return json.loads(lines[-1]) if lines else {"step": 0}
+        except json.JSONDecodeError:
+            if not again:
+                raise
+            return self.last_row(again=False)  # the job was adding to that line while it was read
 
     def phases(self) -> set[str]:
         """Saves and uploads go on beside steps and evaluation."""

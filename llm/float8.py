@@ -12,7 +12,7 @@ def use_float8(net: Transformer, scaling: str, device: torch.device, tensor_degr
     try:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     except ImportError as error:
-        raise UserError(f'float8 needs torchao ({error}). Install it with: pip install ".[float8]"') from None
+        raise UserError(f'float8 needs a torchao made for this torch ({error}): pip install ".[float8]"') from None
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise UserError(f"{torch.cuda.get_device_name(device)} has no float8 products. Set float8=null.")
     chosen = {

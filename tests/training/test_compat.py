@@ -62,6 +62,7 @@ def import_torchao():
     assert torch._inductor.config.post_grad_custom_post_pass is None
 
 
+@pytest.mark.skipif(not version("torchao").startswith("0.12."), reason="the patch is for the pinned torchao")
 def test_torchao_installs_a_compiler_pass(tmp_path):
     Launch(tmp_path, import_torchao, ()).expect()
 
