@@ -147,8 +147,8 @@ def assemble(
             precision="amp_bf16" if gpu and setup.machine.precision == "amp_bf16" else "fp32",
             algorithms=[*algorithms, *[FixedBuckets()] * (not layout.sharded and layout.ranks.world > 2)],
             ddp_sync_strategy="single_auto_sync",
-            callbacks=list(callbacks),
-            loggers=list(loggers),
+            callbacks=[callback for callback in callbacks if not isinstance(callback, LoggerDestination)],
+            loggers=[*loggers, *(callback for callback in callbacks if isinstance(callback, LoggerDestination))],
             progress_bar=False,
         )
 

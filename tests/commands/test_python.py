@@ -10,6 +10,7 @@ from tests.hooks import stop_after
 
 MINE = """
 from composer import Algorithm, Callback, Event
+from composer.loggers import LoggerDestination
 
 
 class Count(Callback):
@@ -25,6 +26,12 @@ class Count(Callback):
 
     def load_state_dict(self, state):
         self.total = state["total"]
+
+
+class Echo(LoggerDestination):
+    def log_metrics(self, metrics, step=None):
+        if "loss/eval" in metrics:
+            print("heard", step, flush=True)
 
 
 class Odd(Callback):
@@ -50,7 +57,8 @@ def mine(tmp_path):
 def test_own_callbacks_and_algorithms_run_from_yaml_and_resume(new_run, mine):
     counts = ", ".join(f"{name}: {{target: '{mine}:Count', args: {{by: {by}}}}}" for name, by in (("a", 1), ("b", 10)))
     run = new_run(f"callbacks.custom={{{counts}}}", f"algorithms={{frozen: {{target: '{mine}:NoGradient'}}}}")
-    run.train(hooks=stop_after(3), code=75).train()
+    run.train(hooks=stop_after(3), code=75).train(f"callbacks.custom.echo.target={mine}:Echo")
+    assert "heard 6" in run.output
     assert run.metrics("mine/total") == {step: 10 * step for step in range(1, 7)}
     assert (run.tensors()["model/norm.weight"] == 1).all() and (
         run.tensors()["model/blocks.0.ffn_norm.weight"] != 1
