@@ -1,4 +1,4 @@
-# About two minutes on two CPU cores, with no download: the corpus is Python's own standard library.
+# Two or three minutes on two CPU cores, with no download: the corpus is Python's own standard library.
 max_seq_len: 128
 max_duration: 400ba
 global_train_batch_size: 16
