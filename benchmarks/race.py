@@ -71,3 +71,14 @@ def race(rivals: list[Rival], steps: int, folder: Path, gpu: bool) -> None:
                 rival.step()
         for rival in heat:
             rival.stop()
+
+
+def time_starts(rivals: list[Rival], folder: Path, rounds: int = 3) -> list[float]:
+    """Median seconds to the first step on a CPU, each alone: a race slows those that start late."""
+    times: list[list[float]] = [[] for _ in rivals]
+    for _ in range(rounds):
+        for rival, own in zip(rivals, times, strict=True):
+            rival.start(folder, gpu=False)
+            rival.stop()
+            own.append(rival.first_step)
+    return [statistics.median(own) for own in times]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.common import foundry_python, parser
-from benchmarks.race import Rival, race
+from benchmarks.race import Rival, race, time_starts
 from dalsegno.launcher import visible_gpus
 from dalsegno.printing import show
 from llm.data.mds import SplitWriter
@@ -107,7 +107,8 @@ def compare(shape: Shape, steps: int, gpu: bool, foundry: bool, float8: bool, fo
     if peers:  # against whichever of its two settings does better on each count
         result["vs_llm_foundry"] = min(peer.seconds for peer in peers) / ours.seconds
         result["memory_vs_llm_foundry"] = ours.peak_gb / min(peer.peak_gb for peer in peers)
-        result["first_step_vs_llm_foundry"] = eager.first_step / min(peer.first_step for peer in peers)
+        own, other = time_starts([eager, peers[0]], folder)
+        result |= {"first_step_alone": own, "first_step_vs_llm_foundry": own / other}
     return result
 
 
