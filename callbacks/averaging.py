@@ -1,6 +1,7 @@
 """Keep averages of the weights, and have each validation see the weights that it is meant to."""
 
 import logging
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -76,6 +77,7 @@ class OnceUpdated:
 
     def __init__(self, batches: Iterable[Batch], average: Average) -> None:
         self.batches, self.average = batches, average
+        warnings.filterwarnings("ignore", "No batches were evaluated")  # Composer takes an empty set for a fault
 
     def __iter__(self) -> Iterator[Batch]:
         return iter(self.batches if self.average.updates else ())

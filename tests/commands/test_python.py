@@ -1,6 +1,7 @@
 """The Python interface, and a user's own callbacks and algorithms."""
 
 import re
+import warnings
 
 import pytest
 
@@ -101,6 +102,21 @@ def test_a_program_trains_resumes_and_generates(new_run, reference):
     assert dalsegno.load_model(run.location).generate("the", 5) == dalsegno.load_model(unbroken.location).generate(
         "the", 5
     )
+
+
+def fit_with_warnings(config, settings):
+    warnings.resetwarnings()
+    trainer = dalsegno.build_trainer(dalsegno.load_config(config, settings))
+    trainer.fit()
+    trainer.close()
+
+
+def test_a_program_is_not_warned_of_an_average_that_has_nothing_to_show_yet(new_run):
+    settings = ["eval_first=true", "callbacks.averaging.slow={method: mean}"]
+    run = new_run()
+    launch = Launch(run.root, fit_with_warnings, (run.config, settings))
+    launch.expect()
+    assert "No batches" not in launch.output and run.metrics("loss/eval")
 
 
 def test_the_docs_name_the_whole_interface():
