@@ -71,7 +71,9 @@ def prepare(
     if not packer.tokens_in:
         raise UserError(f"There is no document in {', '.join(job.inputs)}" + " for this part" * (job.part[1] > 1) + ".")
     if fraction and job.part[1] == 1 and not all(writer.tokens for writer in packer.writers.values()):
-        packer = pack(_threshold_for_few(packer, asked=job.config.val_fraction is not None), resume=False)
+        threshold = _threshold_for_few(packer, asked=job.config.val_fraction is not None)
+        if threshold or packer.writers["val"].tokens:
+            packer = pack(threshold, resume=False)
     _complete(job, packer, tokenizer)
     return report(store, folders)
 

@@ -3,6 +3,7 @@ import os
 import random
 import signal
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from dalsegno.inspection import inspect
 from llm.config.data import PrepareConfig
 from llm.data import encoding, mds
 from llm.data.dataset import open_dataset
+from llm.data.encoding import Encoder
 from llm.data.merge import merge
 from llm.data.tokenizer import learn_tokenizer, load_tokenizer
 from llm.errors import Unavailable, UserError
@@ -153,6 +155,16 @@ def test_few_documents_still_give_both_splits_and_one_is_said_to_be_too_few(tmp_
         assert [split["documents"] for split in report["splits"].values()] == [1, 1]
     with pytest.raises(UserError, match="single document"):
         prepare([write(tmp_path / "one.jsonl", ["a"])], tmp_path / "one", val_fraction=0.1)
+
+
+@pytest.mark.parametrize(("fraction", "passes"), [(1e-9, 1), (0.999999, 2)])
+def test_a_single_document_is_encoded_again_only_if_it_fell_to_validation(tmp_path, fraction, passes):
+    with (
+        mock.patch("llm.data.prepare.DEFAULT_VAL_FRACTION", fraction),
+        mock.patch.object(Encoder, "encode", autospec=True, side_effect=Encoder.encode) as encode,
+    ):
+        report = prepare([write(tmp_path / "one.jsonl", ["abc"])], tmp_path / "one", val_fraction=None)
+    assert list(report["splits"]) == ["train"] and report["tokens"] == 4 and encode.call_count == passes
 
 
 def word_tokenizer(folder, template, extra_words=0):
