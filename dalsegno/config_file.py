@@ -153,6 +153,8 @@ def _explain(detail: dict[str, Any], values: dict[str, Any]) -> Mistakes:
         for key in keys[:-1]:
             parent = parent[key]
         parent.pop(keys[-1], None)
+        if kinds := [tag for other in _locate(keys)[1] if _has_key([other], str(keys[-1])) for tag in _tags(other)]:
+            return {path: f"{_UNKNOWN} here; it goes with {'.'.join(map(str, keys[:-1]))}.name: {' or '.join(kinds)}"}
         return {path: _UNKNOWN + _suggest_key(str(keys[-1]), owners)}
     if kind == "union_tag_invalid":
         return {f"{path}.name": _choices(context["tag"], context["expected_tags"])}

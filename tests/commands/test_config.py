@@ -120,3 +120,8 @@ def test_the_docs_name_every_key():
     text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     names = {path.rpartition(".")[2] for path in key_paths()}
     assert [name for name in sorted(names) if f"{name}`" not in text] == []
+
+
+def test_a_key_of_another_optimizer_says_whose_it_is():
+    with pytest.raises(UserError, match=r"optimizer\.momentum: .* goes with optimizer\.name: muon or sgd"):
+        load_config("tiny", ["optimizer={name: adamw, momentum: 0.9}"])
