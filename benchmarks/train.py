@@ -1,6 +1,7 @@
 """Training speed and memory beside llm-foundry and a plain compiled PyTorch loop, on the same GPT."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ SHAPES = {
     "125m": Shape(768, 12, 12, 2048, 50_368, 64, 16),
     "1b": Shape(2048, 24, 16, 2048, 50_368, 32, 8),
 }
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
 
 def write_data(folder: Path, shape: Shape) -> None:
@@ -129,7 +131,10 @@ def main() -> None:
     options.add_argument("--steps", type=int, default=12, help="timed steps; the median counts")
     options.add_argument("--no-foundry", action="store_true", help="leave llm-foundry out, as on a GPU")
     options.add_argument("--float8", action="store_true", help="also time float8 linear layers; needs torchao")
+    options.add_argument("--keep-memory", action="store_true", help="have glibc keep freed memory, for every rival")
     arguments, gpu = options.parse_args(), visible_gpus() > 0
+    if arguments.keep_memory:
+        os.environ.update(KEEP_MEMORY)
     results = {}
     for name in arguments.shape or (["125m", "1b"] if gpu else ["small"]):
         with tempfile.TemporaryDirectory() as folder:
