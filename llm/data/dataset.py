@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 from typing import Any
 
 import xxhash
@@ -15,7 +16,8 @@ from llm.stores.base import checksum
 FORMAT_VERSION = 1
 INDEX, DESCRIPTION, TOKENIZER, PROGRESS = "index.json", "dataset.json", "tokenizer.json", "unfinished.npz"
 CURE = "Restore it from a copy, or prepare the data again with --overwrite."
-_SAFE_ENCODINGS = ("ndarray", "bytes", "str", "int", "uint", "float")
+# The MDS encodings that decode to plain data. Others, such as `pkl`, can run code.
+_SAFE_ENCODING = re.compile(r"ndarray(:\w+(:[\d,]+)?)?|bytes|str(_int|_float|_decimal)?|int|(u?int|float)\d+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +88,24 @@ def read_shard(store: Store, entry: dict[str, Any]) -> bytes:
     return data
 
 
+def _check_columns(url: str, shard: dict[str, Any]) -> None:
+    """Refuse a shard unless every column that Streaming would decode is plain data."""
+    if shard.get("format") != "mds":
+        raise UserError(f"{url}/{INDEX} lists a shard in the format {shard.get('format')!r}. Only MDS is read.")
+    names = shard.get("column_names", [])
+    encodings = shard.get("column_encodings", [])
+    if len(names) != len(encodings):
+        raise UserError(f"{url}/{INDEX} lists {len(names)} columns and {len(encodings)} encodings for one shard.")
+    for name, encoding in zip(names, encodings, strict=True):
+        if not _SAFE_ENCODING.fullmatch(str(encoding)):
+            found = f"the column {name!r} is stored as {encoding}"
+            raise UserError(f"{url}: {found}. Only arrays, numbers and text are read; a pickle can run code.")
+        if names.count(name) > 1:
+            raise UserError(f"{url}/{INDEX} has two columns named {name!r}, so it is not clear which to read.")
+    if "tokens" not in names or not encodings[names.index("tokens")].startswith(("ndarray", "bytes")):
+        raise UserError(f"{url} has no `tokens` column, only {', '.join(names)}. Tokenize it first.")
+
+
 def open_split(location: str) -> Split | None:
     store = open_store(location)
     index = store.read_json(INDEX)
@@ -94,12 +114,7 @@ def open_split(location: str) -> Split | None:
     if not isinstance(index, dict) or index.get("version") != 2 or not index.get("shards"):
         raise UserError(f"{store.url}/{INDEX} is not an MDS index of version 2 with at least one shard.")
     for shard in index["shards"]:
-        columns = dict(zip(shard.get("column_names", ()), shard.get("column_encodings", ()), strict=True))
-        if unsafe := [name for name, encoding in columns.items() if not encoding.startswith(_SAFE_ENCODINGS)]:
-            found = f"the column {unsafe[0]!r} is stored as {columns[unsafe[0]]}"
-            raise UserError(f"{store.url}: {found}. Only arrays, numbers and text are read; a pickle can run code.")
-        if not columns.get("tokens", "").startswith(("ndarray", "bytes")):
-            raise UserError(f"{store.url} has no `tokens` column, only {', '.join(columns)}. Tokenize it first.")
+        _check_columns(store.url, shard)
         names = [shard[part]["basename"] for part in ("raw_data", "zip_data") if shard[part]]
         if any(name.startswith("/") or ".." in name.split("/") for name in names):
             raise UserError(f"{store.url}/{INDEX} names a shard outside its folder: {names[0]}.")
