@@ -174,7 +174,7 @@ def test_moved_from_two_ranks_to_one_to_four_it_sees_the_same_rows(new_run, tmp_
     assert moved.by_step() == still.by_step() and len(moved.by_step()) == 6
 
 
-@pytest.mark.skipif("DALSEGNO_OTHER_LANE" not in os.environ, reason="needs a second torch; `make test-current` has one")
+@pytest.mark.skipif("DALSEGNO_OTHER_LANE" not in os.environ, reason="needs a second torch; `make test-pinned` has one")
 def test_a_run_moves_between_the_torch_lanes(new_run, reference):
     run = new_run(MOMENTUM, FSDP).train(ranks=2, hooks=stop_after(2), code=75)
     other = os.environ["DALSEGNO_OTHER_LANE"]
