@@ -1,7 +1,7 @@
 PYTHON ?= python3
 # The torch that Composer pins has no build for Python 3.14. Where no older Python is installed, uv fetches one.
 VENV_PYTHON ?= >=3.11,<3.14
-PINNED_TESTS ?= tests/model tests/training tests/checkpoint tests/data
+PINNED_TESTS ?= tests/kernels tests/model tests/training tests/checkpoint tests/data
 PYTEST_ARGS ?= -n 2
 
 UV := .tools/bin/uv

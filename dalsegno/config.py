@@ -35,7 +35,8 @@ class RunConfig(Section):
     compile: bool | Literal["auto"] = "auto"
     compile_cache: str | None = None
     float8: Literal["tensorwise", "rowwise"] | None = None
-    attention_kernel: Literal["auto", "flash", "cudnn", "efficient", "math"] = "auto"
+    attention_kernel: Literal["auto", "flash", "cudnn", "efficient", "math", "flex"] = "auto"
+    loss_kernel: Literal["auto", "triton", "torch"] = "auto"
     deterministic: bool = False
 
     eval_interval: Interval | None = "1000ba"
@@ -114,6 +115,11 @@ class RunConfig(Section):
                 f"must divide the {model.kv_heads} key-value heads",
             ),
             (self.compile is not True or not self.selective_would_break, "parallelism.recompute", SELECTIVE_BREAKS),
+            (
+                self.loss_kernel != "triton" or split == 1,
+                "loss_kernel",
+                "triton cannot split the vocabulary over ranks",
+            ),
             (
                 self.save_folder or not self.callbacks.profiler,
                 "callbacks.profiler",

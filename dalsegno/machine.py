@@ -11,7 +11,6 @@ import psutil
 import torch
 
 from dalsegno.config import SELECTIVE_BREAKS, RunConfig
-from llm.attention_kernels import time_kernels
 from llm.data.prepare import usable_cores
 from llm.errors import UserError
 
@@ -84,32 +83,3 @@ def set_up(config: RunConfig) -> Machine:
     if compile and config.selective_would_break:
         raise UserError(f"parallelism.recompute: {SELECTIVE_BREAKS}.")
     return Machine(device, automatic if config.precision == "auto" else config.precision, compile)
-
-
-def choose_attention(config: RunConfig, machine: Machine, rows: int) -> str | None:
-    """The kernel to prefer, or None for torch's own choice. A race could end otherwise on a relaunch."""
-    model, split = config.model, config.parallelism.tensor_degree
-    if config.attention_kernel == "auto":
-        races = machine.device.type == "cuda" and machine.precision != "fp32" and not config.deterministic
-        names = ["flash", "cudnn"] if races and "attention" in model.mixers else []
-    else:
-        names = [config.attention_kernel]
-    if not names:
-        return None
-    generator = torch.Generator(machine.device).manual_seed(0)
-    shared = model.kv_heads if machine.device.type == "cuda" and machine.precision != "fp32" else model.n_heads
-    q, k, v = (
-        torch.randn(
-            (rows, config.max_seq_len, max(heads // split, 1), model.head_size),
-            generator=generator,
-            device=machine.device,
-            dtype=machine.dtype,
-        ).transpose(1, 2)
-        for heads in (model.n_heads, shared, shared)
-    )
-    times = time_kernels(names, q, k, v, causal=config.objective.name != "flow_matching")
-    if not times and config.attention_kernel != "auto":
-        raise UserError(
-            f"attention_kernel: {names[0]} does not run on this device, shape and precision. Set it to auto."
-        )
-    return min(times, key=times.__getitem__, default=None)

@@ -10,14 +10,15 @@ import torch
 from dalsegno.config import Clock, RunConfig
 from dalsegno.config_file import refusing_conflicts
 from dalsegno.feeds import Data, build_data, open_sources
-from dalsegno.machine import Machine, choose_attention, set_up
+from dalsegno.kernel_choice import choose_kernels, describe_kernels
+from dalsegno.machine import Machine, set_up
 from dalsegno.sizing import Sizing
-from llm.attention_kernels import preference
 from llm.composer_model import LanguageModel
 from llm.config.optim import OptimizerConfig
 from llm.errors import UserError
 from llm.float8 import use_float8
 from llm.hardware import peak_flops
+from llm.kernels.choice import Kernels
 from llm.model.backends import choose_backend
 from llm.model.transformer import Transformer
 from llm.objectives.base import Objective
@@ -41,7 +42,7 @@ class Setup:
     peak_flops: float  # of all ranks together
     peak_origin: str
     microbatch: int
-    attention_kernel: str | None
+    kernels: Kernels
 
     def as_recorded(self, state: dict[str, Any] | None) -> "Setup":
         """Another microbatch would round differently, so `auto` keeps a checkpoint's as long as that fits."""
@@ -64,8 +65,8 @@ class Setup:
             net = Transformer(self.config.model, self.config.max_seq_len, self.objective.role)
         if self.config.float8:
             use_float8(net, self.config.float8, self.layout.device, self.config.parallelism.tensor_degree)
-        kernels = preference(self.attention_kernel) if self.attention_kernel else ()
-        parallelize(net, self.layout, self.machine.dtype, self.machine.compile, kernels)
+        net.kernels = self.kernels
+        parallelize(net, self.layout, self.machine.dtype, self.machine.compile)
         return LanguageModel(net, self.objective, self.machine.dtype, self.config.global_train_batch_size)
 
 
@@ -75,7 +76,7 @@ def build_setup(config: RunConfig) -> Setup:
         choose_backend(config.model, machine.device, machine.dtype)  # refuses before any data is touched
     layout = join(config.parallelism, machine.device)
     config, sources = open_sources(config, layout.ranks)
-    objective = build_objective(config.objective, config.model, config.seed, machine.compile)
+    objective = build_objective(config.objective, config.model, config.seed)
     data = build_data(config, sources, objective, layout)
     rows = config.global_train_batch_size
     clock = Clock(config, rows * data.train.tokens_per_row, data.train.epoch_rows / rows)
@@ -83,9 +84,9 @@ def build_setup(config: RunConfig) -> Setup:
         config.phases(clock)
     rate, origin = peak_flops(machine.device, machine.dtype)
     microbatch = _microbatch(config, machine, layout)
-    kernel = layout.ranks.first(lambda: choose_attention(config, machine, microbatch))
+    kernels = layout.ranks.first(lambda: choose_kernels(config, machine, microbatch))
     return Setup(
-        config, machine, layout, objective, data, clock, layout.ranks.sum([rate])[0], origin, microbatch, kernel
+        config, machine, layout, objective, data, clock, layout.ranks.sum([rate])[0], origin, microbatch, kernels
     )
 
 
@@ -115,7 +116,7 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
     active = f", {count:,} active" if config.model.moe else ""
     how = [
         config.float8 and f"{config.float8} float8",
-        setup.attention_kernel and f"{setup.attention_kernel} attention",
+        *describe_kernels(setup.kernels),
         "compiled" if machine.compile else "not compiled",
     ]
     lines = [

@@ -82,8 +82,11 @@ class Estimator:
         kept, replayed = self._kept(need, rows)
         tokens = rows * net.max_seq_len * net.role.heads
         ids = len(net.embedding.weight) // split
-        logits = min(chunk_size(ids, need.gpu and need.compile), tokens) * ids
-        in_place = need.compile or (size == 4 and not need.gpu and not net.config.logit_soft_cap and split == 1)
+        fast_loss = need.gpu and (need.compile or split == 1)  # compiled, or the Triton kernel
+        logits = min(chunk_size(ids, fast_loss), tokens) * ids
+        in_place = (
+            need.compile or fast_loss or (size == 4 and not need.gpu and not net.config.logit_soft_cap and split == 1)
+        )
         loss = logits * (size * (1 + need.gpu) if in_place else size + 20) + output * (4 + (size < 4) * size)
         updating = 4 * min(need.orthogonalised / (need.shards * split * need.replicas), ROUND) * 2
 

@@ -78,7 +78,9 @@ class Collator:
         if self.config.document_masking:
             marks = inputs == (self.bos_id if self.eos_id is None else self.eos_id)
             arrays["documents"] = marks.cumsum(axis=1) - (0 if self.eos_id is None else marks)
-        batch = {key: torch.from_numpy(value) for key, value in arrays.items()}
+        batch: dict[str, Any] = {key: torch.from_numpy(value) for key, value in arrays.items()}
+        if self.config.document_masking:
+            batch["max_documents"] = int((arrays["documents"][:, -1] - arrays["documents"][:, 0]).max()) + 1
         return {**batch, "counts": {"tokens": int(lengths.sum())}}
 
     def _masked(self, ids: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import flex_attention
 
+from llm.kernels.attention import sdpa, varlen
 from llm.model.context import Context, LayerCache
 from llm.model.layers import Linear, Norm, init_std
 from llm.model.masks import Mask, compiled
 from llm.model.positions import rotate
+from llm.model.projections import project
 
 if TYPE_CHECKING:
     from llm.config.model import ModelConfig
@@ -37,14 +39,17 @@ class Attention(nn.Module):
         self.k_norm = Norm(config, size) if config.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
-        q, k, v = (project(x).unflatten(-1, (-1, self.head_size)) for project in (self.q, self.k, self.v))
+        q, k, v = (part.unflatten(-1, (-1, self.head_size)) for part in project(x, [self.q, self.k, self.v]))
+        v = v.contiguous()  # as a view, it would keep the whole fused output alive until the backward pass
         q, k = self.q_norm(q), self.k_norm(k)
         if context.rope is not None:
             q, k = rotate(q, *context.rope, self.interleaved), rotate(k, *context.rope, self.interleaved)
         if cache is not None:
             k, v = cache.extend(k, v)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, H, L, D]
         mask = context.masks[self.kind]
+        if mask.boundaries is not None:
+            return self.out(varlen(q, k, v, mask.boundaries, causal=mask.causal, window=mask.window).flatten(2))
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, H, L, D]
         attend = _flex if mask.blocks is not None else _whole if mask.reach is None else _in_blocks
         mixed = attend(q, k, v, mask, self.soft_cap, self.dropout if self.training else 0.0)
         return self.out(mixed.transpose(1, 2).flatten(2))
@@ -60,7 +65,7 @@ def _whole(q: Tensor, k: Tensor, v: Tensor, mask: Mask, cap: float | None, dropo
     if dense is not None and dense.shape[-1] < k.shape[2]:  # a window over cached keys
         k, v = k[:, :, -dense.shape[-1] :], v[:, :, -dense.shape[-1] :]
     # Only the 16-bit, unmasked GPU kernels share keys among heads; asking elsewhere selects the unfused kernel.
-    share = group > 1 and q.is_cuda and q.dtype != torch.float32 and dense is None
+    share = group > 1 and q.is_cuda and q.dtype != torch.float32 and dense is None and mask.kernel != "efficient"
     if group > 1 and not share:
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
     if cap is not None and dense is not None:
@@ -70,7 +75,7 @@ def _whole(q: Tensor, k: Tensor, v: Tensor, mask: Mask, cap: float | None, dropo
     if dense is not None and dense.is_floating_point():
         dense = dense.type_as(q)
     causal = mask.causal and dense is None and q.shape[2] > 1
-    return F.scaled_dot_product_attention(q, k, v, dense, dropout, is_causal=causal, enable_gqa=share)
+    return sdpa(q, k, v, dense, causal=causal, dropout=dropout, kernel=mask.kernel)
 
 
 def _in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Mask, cap: float | None, dropout: float) -> Tensor:

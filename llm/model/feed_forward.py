@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from llm.model.context import Context
 from llm.model.layers import Linear, init_std
+from llm.model.projections import project
 
 if TYPE_CHECKING:
     from llm.config.model import Activation, ModelConfig
@@ -35,7 +36,12 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, None]:
         """Like a mixture of experts, but with no routing to report."""
-        return self.down(activate(self.activation, self.up(x), None if self.gate is None else self.gate(x))), None
+        if self.gate is None:
+            hidden = activate(self.activation, self.up(x), None)
+        else:
+            gate, up = project(x, [self.gate, self.up])
+            hidden = activate(self.activation, up, gate)
+        return self.down(hidden), None
 
     def idle_parameters(self) -> int:
         return 0

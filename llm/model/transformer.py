@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from llm.kernels.choice import Kernels, LossKernel
 from llm.model.attention import Attention
 from llm.model.conditioning import Modulation, TimeEmbedding, modulate
 from llm.model.context import Cache, Context, LayerCache, token_positions
 from llm.model.feed_forward import FeedForward
 from llm.model.filters import Filters
 from llm.model.layers import Bias, Norm, Table, init_std, matrix_flops
-from llm.model.masks import Sight, build_mask, uses_flex
+from llm.model.masks import Mask, Sight, build_mask
 from llm.model.moe import MixtureOfExperts
 from llm.model.positions import rope_tables
 from llm.model.router import Routing
@@ -41,6 +42,7 @@ class OutputLayer(NamedTuple):
     vocab_size: int
     soft_cap: float | None
     split: Split | None = None  # if set, `weight` is one part
+    loss_kernel: LossKernel = "eager"
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits of the real ids only."""
@@ -114,6 +116,7 @@ class Transformer(nn.Module):
         self.output = None if config.tie_embeddings else Table(ids, width, output_std, config.pad_vocab_to)
         self.output_bias = Bias(len(self.embedding.weight)) if config.output_bias else None
         self.computes_on: torch.device | None = None  # where that is not where the weights rest
+        self.kernels = Kernels()
 
     @property
     def device(self) -> torch.device:
@@ -125,6 +128,7 @@ class Transformer(nn.Module):
         readout: Readout = OutputLayer.logits,
         *,
         documents: Tensor | None = None,
+        max_documents: int | None = None,
         lengths: Tensor | None = None,
         time: Tensor | None = None,
         cache: Cache | None = None,
@@ -135,11 +139,12 @@ class Transformer(nn.Module):
 
         The readout runs in here because a sharded output matrix is whole only during this call. It gets the first
         head's states [B, L, d], or with `all_heads` [heads, B, L, d]. Tokens with different numbers in `documents`
-        [B, L] do not see each other; those beyond `lengths` [B] are padding. With `with_routing`, the result comes
-        paired with {layer: Routing}.
+        [B, L] do not see each other; `max_documents`, an upper bound on their number in a sequence, lets flash
+        attention take them. Tokens beyond `lengths` [B] are padding. With `with_routing`, the result comes paired with
+        {layer: Routing}.
         """
         positions = token_positions(tokens, 0 if cache is None else cache.length, documents)
-        context = self._context(tokens, positions, documents, lengths, time, cache)
+        context = self._context(tokens, positions, documents, lengths, time, cache, max_documents)
         x = self.embedding(tokens)
         if self.positions is not None:
             x = x + self.positions(positions)
@@ -167,7 +172,7 @@ class Transformer(nn.Module):
                 F.pad(x, (0, 8), value=1.0),
                 torch.cat([weight, F.pad(self.output_bias.bias[:, None], (0, 7))], 1),
             )
-        result = readout(OutputLayer(weight, self.vocab_size, self.config.logit_soft_cap), x)
+        result = readout(OutputLayer(weight, self.vocab_size, self.config.logit_soft_cap, None, self.kernels.loss), x)
         return (result, routing) if with_routing else result
 
     def _context(
@@ -178,19 +183,18 @@ class Transformer(nn.Module):
         lengths: Tensor | None,
         time: Tensor | None,
         cache: Cache | None,
+        max_documents: int | None = None,
     ) -> Context:
         config, causal, start = self.config, self.time is None, 0 if cache is None else cache.length
         real = None if lengths is None else torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
-        flex = cache is None and uses_flex(config, tokens.device, self.training)
-        windows = {"attention": None, "window": config.window_size}
+        masks: dict[str, Mask] = {}
+        for kind, window in (("attention", None), ("window", config.window_size)):
+            if kind in config.mixers:
+                sight = Sight(causal, window, documents, None if causal else real, max_documents)
+                kernel = self.kernels.attention.get(kind) if cache is None else "dense"
+                masks[kind] = build_mask(config, tokens, start, sight, kernel, self.training)
         return Context(
-            masks={
-                kind: build_mask(
-                    config, tokens, start, Sight(causal, window, documents, None if causal else real), flex
-                )
-                for kind, window in windows.items()
-                if kind in config.mixers
-            },
+            masks=masks,
             rope=rope_tables(positions, config.head_size, config.rope_theta) if config.positions == "rope" else None,
             filters=None if self.filters is None else self.filters.values,
             real=real,

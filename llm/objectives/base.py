@@ -13,6 +13,7 @@ from llm.model.transformer import Role, Transformer
 #   lengths [B]               real tokens of each row; padding follows them
 #   places [B]                each row's position in the run's stream of rows
 #   documents [B, L]          with document masking
+#   max_documents             with it: the most that any row holds, as a host integer
 #   validation                present in a validation batch, whose places are its rows' numbers
 #   last_part                 in a microbatch: whether it ends its batch
 #   counts                    {name: how many things this rank's batch holds}, as host integers

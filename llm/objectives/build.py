@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from llm.config.objective import ObjectiveConfig
 
 
-def build_objective(config: ObjectiveConfig, model: ModelConfig, seed: int = 0, compile: bool = False) -> Objective:
+def build_objective(config: ObjectiveConfig, model: ModelConfig, seed: int = 0) -> Objective:
     if config.name == "flow_matching":
-        return FlowMatching(config, model.vocab_size or 0, seed, compile)
-    return NextToken(config.heads if config.name == "multi_token" else 1, config.z_loss, compile)
+        return FlowMatching(config, model.vocab_size or 0, seed)
+    return NextToken(config.heads if config.name == "multi_token" else 1, config.z_loss)

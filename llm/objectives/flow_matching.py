@@ -24,9 +24,9 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 class FlowMatching:
-    def __init__(self, config: FlowMatchingConfig, vocab_size: int, seed: int = 0, compile: bool = False) -> None:
+    def __init__(self, config: FlowMatchingConfig, vocab_size: int, seed: int = 0) -> None:
         """The mask, where the source is one, has the id `vocab_size`."""
-        self.config, self.vocab_size, self.seed, self.compile = config, vocab_size, seed, compile
+        self.config, self.vocab_size, self.seed = config, vocab_size, seed
         self.role = Role(cond_dim=config.cond_dim, extra_ids=int(config.source == "mask"))
         self.end = 1 - EPSILON if config.loss == "generalized_kl" else 1.0
 
@@ -89,12 +89,19 @@ class FlowMatching:
         self, net: Transformer, batch: Batch, noised: Tensor, time: Tensor, rate: Tensor | None
     ) -> tuple[Tensor, dict]:
         """The summed cross-entropy, or given each row's rate, the generalized KL."""
-        readout = functools.partial(fused_loss, targets=batch["targets"], compile=self.compile)
+        readout = functools.partial(fused_loss, targets=batch["targets"])
         if rate is not None:
             readout = functools.partial(readout, current=noised, weights=rate[:, None].expand_as(noised))
         # Without padding, attention needs no mask and takes its fastest kernel.
-        inputs = {"documents": batch.get("documents"), "lengths": batch["lengths"] if batch["padded"] else None}
-        scores, routing = net(noised, readout, **inputs, time=time, with_routing=True)
+        scores, routing = net(
+            noised,
+            readout,
+            documents=batch.get("documents"),
+            max_documents=batch.get("max_documents"),
+            lengths=batch["lengths"] if batch["padded"] else None,
+            time=time,
+            with_routing=True,
+        )
         return scores.total, routing
 
 

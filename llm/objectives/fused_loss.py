@@ -18,9 +18,10 @@ from llm.model.masks import compiled
 from llm.model.transformer import OutputLayer, Split
 
 IGNORE = -100
-# Logits in a chunk. Smaller chunks leave the matrix products short of their full rate. A GPU takes more only when
-# the loss is compiled, since otherwise each operation on a chunk makes a float32 copy of it.
-CHUNK_LOGITS = {False: 2**25, True: 2**28}
+# Logits in a chunk. Smaller chunks leave the matrix products short of their full rate. The eager kernel takes fewer,
+# even on a GPU, since each of its operations makes a float32 copy of the chunk.
+CHUNK_LOGITS = {False: 2**25, True: 2**29}
+_CUDA_ADDS_INTO_FLOAT32 = "dtype_out" in torch.ops.aten.addmm.overloads()
 _PROBED_IDS = 256
 
 
@@ -39,7 +40,6 @@ def fused_loss(
     current: Tensor | None = None,
     z_loss: float = 0.0,
     chunk: int | None = None,
-    compile: bool = False,
 ) -> Scores:
     """Cross-entropy of `hidden` [..., d] against `targets` [...], summed over those that are not IGNORE.
 
@@ -47,7 +47,12 @@ def fused_loss(
     1 - p(target) where the current id is the target, and -log p(target) - p(current) elsewhere.
     """
     hidden, targets, device = hidden.flatten(0, -2), targets.flatten(), hidden.device.type
-    chunk = chunk or chunk_size(len(layer.weight), device == "cuda" and compile)
+    kernel = layer.loss_kernel
+    if kernel == "compiled" and not torch.is_grad_enabled():
+        kernel = "eager"  # validation and scoring have many shapes, and would pay for a compilation of each
+    compile = kernel == "compiled"
+    tuned_for_gpu = device == "cuda" and kernel != "eager"
+    chunk = chunk or chunk_size(len(layer.weight), tuned_for_gpu)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     first = 0 if layer.split is None else layer.split.rank * len(layer.weight)
     settings = _Settings(layer.vocab_size - first, layer.soft_cap, z_loss, torch.is_grad_enabled())
@@ -56,10 +61,13 @@ def fused_loss(
     score: Any = compiled(_score) if compile else _score
     if layer.split is not None:
         score, ids = functools.partial(_score_part, split=layer.split, compile=compile), ids - first
+    elif kernel == "triton":
+        score = _score_in_triton
     elif dtype == torch.float32 and hidden.is_cpu and not settings.soft_cap:
         score = _score_in_place
     with torch.autocast(device, enabled=False):
-        total, nll, z = _Fused.apply(hidden.to(dtype), layer.weight, ids, weights, settings, chunk, score)
+        add_product = _add_product_in_one_kernel if tuned_for_gpu and _CUDA_ADDS_INTO_FLOAT32 else _add_product
+        total, nll, z = _Fused.apply(hidden.to(dtype), layer.weight, ids, weights, settings, chunk, score, add_product)
     return Scores(total, nll.where(targets != IGNORE, 0.0), z.where(targets != IGNORE, 0.0))
 
 
@@ -149,6 +157,29 @@ def _score_in_place(logits: Tensor, ids: Tensor, settings: _Settings) -> tuple[T
     return loss, z, logits
 
 
+def _score_in_triton(logits: Tensor, ids: Tensor, settings: _Settings) -> tuple[Tensor, Tensor, Tensor]:
+    """`_score` in one kernel, which overwrites the logits with their gradient."""
+    from llm.kernels.cross_entropy import cross_entropy_in_place  # Triton is not installed everywhere
+
+    loss, z = cross_entropy_in_place(logits, ids, **settings._asdict())
+    return loss, z, logits
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
+    """Add `left @ right` to the float32 `total`, or overwrite it if this is the first term."""
+    if left.dtype == torch.float32:
+        total.addmm_(left, right, beta=0 if first else 1)
+    elif first:
+        total.copy_(left @ right)
+    else:
+        total += left @ right
+
+
+def _add_product_in_one_kernel(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
+    """The same with no 16-bit copy of the product: cuBLAS adds its float32 accumulator to `total`."""
+    torch.addmm(total, left, right, out_dtype=torch.float32, beta=0 if first else 1, out=total)
+
+
 class _Underflow(Exception):
     """The in-place form cannot score this chunk."""
 
@@ -164,10 +195,10 @@ class _Fused(torch.autograd.Function):
         settings: _Settings,
         chunk: int,
         score: Callable[..., Any],
+        add_product: Callable[[Tensor, Tensor, Tensor, bool], None],
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.dtypes, ctx.largest = (hidden.dtype, weight.dtype), weights.max().clamp(min=1.0)
         weight, relative = weight.to(hidden.dtype), (weights / ctx.largest)[:, None]  # at most 1, for float16's sake
-        full = hidden.dtype == torch.float32
         nll, z = hidden.new_empty(2, len(hidden), dtype=torch.float32)
         logits = hidden.new_empty(min(chunk, len(hidden)), len(weight))
         if settings.gradients:
@@ -184,12 +215,7 @@ class _Fused(torch.autograd.Function):
             # Tokens are weighted in the [C, d] factors, which saves a pass over [C, V].
             torch.mm(gradient, weight, out=hidden_grad[part]).mul_(relative[part])
             h = (h * relative[part]).type_as(h)
-            if full:
-                weight_grad.addmm_(gradient.T, h, beta=1 if start else 0)
-            elif start:
-                weight_grad += gradient.T @ h
-            else:
-                weight_grad.copy_(gradient.T @ h)
+            add_product(weight_grad, gradient.T, h, start == 0)
         if settings.gradients:
             ctx.gradients = hidden_grad, weight_grad
         ctx.mark_non_differentiable(nll, z)
@@ -202,4 +228,4 @@ class _Fused(torch.autograd.Function):
         (hidden_grad, weight_grad), ctx.gradients = ctx.gradients, None
         factor = factor * ctx.largest
         scaled = hidden_grad.float().mul_(factor).to(ctx.dtypes[0]), weight_grad.mul_(factor).to(ctx.dtypes[1])
-        return *scaled, None, None, None, None, None
+        return *scaled, None, None, None, None, None, None

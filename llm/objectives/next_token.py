@@ -13,8 +13,9 @@ from llm.objectives.fused_loss import IGNORE, fused_loss
 class NextToken:
     """Head i predicts token t + 1 + i. The loss is the sum of the heads' means; validation takes the first alone."""
 
-    def __init__(self, heads: int = 1, z_loss: float = 0.0, compile: bool = False) -> None:
-        self.role, self.z_loss, self.compile = Role(heads), z_loss, compile
+    def __init__(self, heads: int = 1, z_loss: float = 0.0) -> None:
+        self.role = Role(heads)
+        self.z_loss = z_loss
 
     def prepare(self, batch: Batch) -> Batch:
         heads = 1 if "validation" in batch else self.role.heads
@@ -32,11 +33,16 @@ class NextToken:
         counts = [total(batch, name) for name in _count_names(len(targets))]
         # Relative to the first head's count, so that all heads can share one buffer for the output's gradient.
         weights = torch.stack([torch.full_like(targets[0], counts[0] / count, dtype=torch.float32) for count in counts])
-        readout = functools.partial(
-            fused_loss, targets=targets, weights=weights, z_loss=self.z_loss, compile=self.compile
+        readout = functools.partial(fused_loss, targets=targets, weights=weights, z_loss=self.z_loss)
+        scores, routing = net(
+            batch["input_ids"],
+            readout,
+            documents=batch.get("documents"),
+            max_documents=batch.get("max_documents"),
+            lengths=batch["lengths"],
+            all_heads=len(targets) > 1,
+            with_routing=True,
         )
-        inputs = {"documents": batch.get("documents"), "lengths": batch["lengths"], "all_heads": len(targets) > 1}
-        scores, routing = net(batch["input_ids"], readout, **inputs, with_routing=True)
 
         sums = scores.nll.view(len(targets), -1).sum(dim=1)
         terms = {f"head_{head}" if len(counts) > 1 else "language": sums[head] / n for head, n in enumerate(counts)}

@@ -1,23 +1,22 @@
-"""How a block runs in training: compiled, recomputed, and with the chosen attention kernel."""
+"""How a block runs in training: compiled and recomputed."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from llm.model.transformer import Block
 from llm.parallel.tensor import with_locals
 
 Forward = Callable[..., Any]
-_DEAR = ("scaled_dot_product", "flex_attention", "dalsegno.convolve", "reduce_scatter")
+_DEAR = ("scaled_dot_product", "flex_attention", "varlen_attn", "dalsegno.convolve", "reduce_scatter")
 
 
-def tune(block: Any, recompute: str, compile: bool, split: bool, kernels: Sequence[SDPBackend]) -> None:
+def tune(block: Any, recompute: str, compile: bool, split: bool) -> None:
     """Replace the block's `forward`, so that parameter names stay and FSDP's hooks stay out of the compiled graph."""
-    if recompute == "none" and not (compile or split or kernels):
+    if recompute == "none" and not (compile or split):
         return
     plain: Forward = block.forward
     training, width = plain, len(block.mixer_norm.weight)
@@ -30,8 +29,6 @@ def tune(block: Any, recompute: str, compile: bool, split: bool, kernels: Sequen
             )
         else:
             training = torch.compile(plain, dynamic=False)
-    if kernels:  # only in training: cuDNN makes a new plan for each length, and decoding has many
-        training = _preferring(training, kernels)
     if split:
         training, plain = with_locals(training, [block]), with_locals(plain, [block])
     if recompute == "full":
@@ -47,14 +44,6 @@ def tune(block: Any, recompute: str, compile: bool, split: bool, kernels: Sequen
     block.forward = forward
 
 
-def _preferring(forward: Forward, kernels: Sequence[SDPBackend]) -> Forward:
-    def run(*inputs: Any) -> Any:
-        with sdpa_kernel(list(kernels), set_priority=True):
-            return forward(*inputs)
-
-    return run
-
-
 def _keeping(block: Block, contexts: Forward, *inputs: Any) -> Any:
     """The block is an argument, so that all blocks of a kind share one graph."""
     return checkpoint(lambda *given: Block.forward(block, *given), *inputs, use_reentrant=False, context_fn=contexts)
@@ -66,6 +55,8 @@ def _contexts(width: int) -> Forward:
         """Keep what is dear for its size: attention, convolutions, and products no wider than the residual stream."""
         name = str(operation)
         narrow = name.startswith(("aten.mm.", "aten.addmm.")) and arguments[-1].shape[1] <= width
+        if name.startswith("dalsegno.fused_linear."):
+            narrow = all(weight.shape[0] <= width for weight in arguments[1])
         keep = narrow or any(part in name for part in _DEAR)
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 

@@ -8,7 +8,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
-from torch.nn.attention import SDPBackend
 
 from llm import compat
 from llm.model.backends import choose_backend
@@ -21,9 +20,7 @@ from llm.parallel.mesh import Layout
 from llm.parallel.tensor import check_splits, split_layers
 
 
-def parallelize(
-    net: Transformer, layout: Layout, dtype: torch.dtype, compile: bool, kernels: Sequence[SDPBackend] = ()
-) -> None:
+def parallelize(net: Transformer, layout: Layout, dtype: torch.dtype, compile: bool) -> None:
     """Take a network on the meta device and leave it on the real one, with its values not yet set.
 
     Replication without sharding is left to Composer, which wraps such a model in DDP.
@@ -37,7 +34,7 @@ def parallelize(
         if layout.expert_mesh is not None:
             spread_experts(module, layout.expert_mesh["expert"], config.tensor_degree)
     for layer, block in enumerate(net.blocks):
-        tune(block, config.recompute_in(layer), compile, split, kernels)
+        tune(block, config.recompute_in(layer), compile, split)
     if layout.sharded:
         _shard(net, layout, dtype)
     net.to_empty(device="cpu" if config.cpu_offload else layout.device)

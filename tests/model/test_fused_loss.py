@@ -63,8 +63,9 @@ def test_it_takes_three_matrix_products_with_gradients_and_one_without():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_tiny_factor_does_not_underflow_the_weight_gradient(dtype, device):
     hidden, weight, targets = inputs(tokens=500, device=device)
+    layer = OutputLayer(weight, 50, None, loss_kernel="compiled" if device == "cuda" else "eager")
     with torch.autocast(device, dtype):
-        total = fused_loss(OutputLayer(weight, 50, None), hidden, targets, chunk=50, compile=device == "cuda").total
+        total = fused_loss(layer, hidden, targets, chunk=50).total
     ours = torch.autograd.grad(total * 1e-9, weight)[0]
     expected = torch.autograd.grad(plain(hidden, weight, targets) * 1e-9, weight)[0]
     assert ((ours - expected).double().norm() / expected.double().norm()) < 2 * torch.finfo(dtype).eps

@@ -2,11 +2,11 @@ import math
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
 from dalsegno.config_file import load_config
+from llm.kernels.choice import Kernels
 from llm.model import attention, masks, transformer
 from llm.model.context import Cache
 from llm.model.positions import alibi_slopes, rope_tables, rotate
@@ -71,7 +71,7 @@ def test_flex_attention_is_given_the_same_mask_and_scores(settings, monkeypatch)
 
     with torch.no_grad():
         expected = net(ids, documents=DOCUMENTS)
-        monkeypatch.setattr(transformer, "uses_flex", lambda *_: True)
+        monkeypatch.setattr(masks, "can_use_flex", lambda *_: True)
         monkeypatch.setattr(masks, "compiled", lambda function: function)
         monkeypatch.setattr(attention, "compiled", lambda function: recorded)
         close(net(ids, documents=DOCUMENTS), expected)
@@ -128,7 +128,7 @@ def test_alibi_slopes():
 
 
 def test_alibi_lowers_scores_by_distance():
-    mask = masks.build_mask(build(positions="alibi").config, tokens(1, 3), 0, masks.Sight(), flex=False).dense
+    mask = masks.build_mask(build(positions="alibi").config, tokens(1, 3), 0, masks.Sight()).dense
     assert mask[0, 0].tolist() == [[0, -math.inf, -math.inf], [-0.25, 0, -math.inf], [-0.5, -0.25, 0]]
 
 
@@ -137,7 +137,7 @@ def test_alibi_lowers_scores_by_distance():
 def test_windowed_attention_matches_the_formula_in_outputs_and_gradients(causal, length, cap):
     config = build(mixers=["window"], window_size=5, positions="alibi", alibi_scale=0.25, attention_soft_cap=cap).config
     q, k, v = (part.requires_grad_() for part in torch.randn(3, 2, 4, length, 8, generator=torch.manual_seed(0)))
-    mask = masks.build_mask(config, tokens(2, length), 0, masks.Sight(causal, window=5), flex=False)
+    mask = masks.build_mask(config, tokens(2, length), 0, masks.Sight(causal, window=5))
     assert (mask.reach is not None) == (length == 50)
     ours = (attention._whole if mask.reach is None else attention._in_blocks)(q, k, v, mask, cap, 0.0)
     back, scores = torch.arange(length)[:, None] - torch.arange(length), q @ k.mT / 8**0.5
@@ -165,7 +165,8 @@ def test_a_window_costs_work_and_memory_linear_in_length():
 @pytest.mark.parametrize(("settings", "heads"), [({"n_kv_heads": 2}, 1), ({"moe": {"num_experts": 4, "top_k": 2}}, 2)])
 def test_the_flop_formula_matches_a_counted_pass(settings, heads):
     net, ids = build(role=transformer.Role(heads), **settings), tokens()
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    net.kernels = Kernels({"attention": "math"})
+    with FlopCounterMode(display=False) as counter:
         net(ids, all_heads=True).sum().backward()
     assert counter.get_total_flops() == net.flops_per_token() * ids.numel()
 

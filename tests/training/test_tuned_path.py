@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from callbacks.compile_cache import CompileCache
 from dalsegno.config_file import load_config, recipes
-from llm import attention_kernels, compat
+from llm import compat
 from llm.model.transformer import Transformer
 from llm.objectives.build import build_objective
 from llm.parallel.blocks import tune
@@ -41,7 +41,7 @@ def test_each_kind_of_block_is_one_graph_compiled_once(recipe, recompute):
     compile = torch.compile
     with mock.patch("torch.compile", lambda f, **given: compile(f, **given | {"backend": counter, "fullgraph": True})):
         for block in net.blocks:
-            tune(block, recompute, compile=True, split=False, kernels=())
+            tune(block, recompute, compile=True, split=False)
     for step in range(3):
         ids = torch.randint(64, (2, 32))
         batch = {"input_ids": ids, "labels": ids, "lengths": torch.tensor([32, 32]), "places": torch.arange(2) + step}
@@ -92,18 +92,6 @@ def test_a_step_waits_for_the_device_once(new_run, tmp_path):
     # ranks.py reads tensors that never leave the host. The sorted back end reads its groups' sizes, as the docs say.
     assert places.keys() == {"gradients.py", "ranks.py", "backends.py"}
     assert places["gradients.py"] == 4
-
-
-def test_kernels_race_and_a_wrong_or_missing_one_is_left_out():
-    q, k, v = torch.randn(3, 2, 2, 64, 16)
-    assert attention_kernels.time_kernels(["flash", "cudnn", "math"], q, k, v, True).keys() == {"flash", "math"}
-    right = torch.nn.functional.scaled_dot_product_attention
-
-    def wrong_in_math(*inputs, **options):
-        return right(*inputs, **options) * (1 if torch.backends.cuda.flash_sdp_enabled() else 2)
-
-    with mock.patch("torch.nn.functional.scaled_dot_product_attention", wrong_in_math):
-        assert attention_kernels.time_kernels(["flash", "math"], q, k, v, True).keys() == {"flash"}
 
 
 def test_a_named_kernel_is_used_or_refused(new_run, reference):

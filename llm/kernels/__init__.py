@@ -1,0 +1,1 @@
+"""Fast kernels, and the start-up race that checks and times them."""

@@ -1,0 +1,71 @@
+"""torch's attention kernels, called by name. B sequences, L tokens, H heads, D channels a head."""
+
+import importlib.util
+import inspect
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+SDPA_BACKENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+MAX_VARLEN_SEQUENCES = 65_535  # flash attention spreads them over the second dimension of CUDA's grid
+
+_VARLEN_OPTIONS: frozenset[str] = frozenset()
+if importlib.util.find_spec("torch.nn.attention.varlen"):
+    from torch.nn.attention.varlen import varlen_attn
+
+    _VARLEN_OPTIONS = frozenset(inspect.signature(varlen_attn).parameters)
+
+
+def _compiler_knows_cudnn_layout() -> bool:
+    """cuDNN's output has the memory layout of q. torch 2.7 tells the compiler that it is contiguous."""
+    q = torch.empty(2, 8, 2, 8, device="meta").transpose(1, 2)
+    output = torch.ops.aten._scaled_dot_product_cudnn_attention(q, q, q, None, True)[0]
+    return output.stride() == q.stride()
+
+
+_CUDNN_NEEDS_CONTIGUOUS_QUERIES = not _compiler_knows_cudnn_layout()
+
+
+def sdpa(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, causal: bool, dropout: float, kernel: str | None
+) -> Tensor:
+    """Scaled dot-product attention on [B, H, L, D], by the named kernel and no other.
+
+    The choice is made here, inside the compiled graph, so that it is part of the compile cache's key.
+    """
+    if kernel is None:
+        # Not cuDNN, which builds a new plan for every length, of which decoding and scoring have many.
+        backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    else:
+        backends = [SDPA_BACKENDS[kernel]]
+    if kernel == "cudnn" and _CUDNN_NEEDS_CONTIGUOUS_QUERIES:
+        q = q.contiguous()
+    with sdpa_kernel(backends):
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+        )
+
+
+def has_varlen(device: torch.device) -> bool:
+    """Whether this torch and device have variable-length flash attention with windows."""
+    return "window_size" in _VARLEN_OPTIONS and device.type == "cuda"
+
+
+def varlen(q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, *, causal: bool, window: int | None) -> Tensor:
+    """Flash attention on [B, L, H, D] within each span between two `boundaries` of the flattened B·L tokens."""
+    length = q.shape[1]
+    causal_window = (-1 if window is None else window, 0)
+    # A window as long as the sequence limits nothing, and keeps torch from switching to cuDNN.
+    two_sided_window = (window or length, window or length)
+    window_size = causal_window if causal else two_sided_window
+    options = {"enable_gqa": True} if "enable_gqa" in _VARLEN_OPTIONS else {}
+    flat = [x.flatten(0, 1) for x in (q, k, v)]
+    mixed = varlen_attn(*flat, boundaries, boundaries, length, length, window_size=window_size, **options)  # type: ignore[arg-type, call-arg, misc]
+    return mixed.view(q.shape)  # type: ignore[union-attr]

@@ -1,0 +1,80 @@
+import logging
+from unittest import mock
+
+import pytest
+import torch
+
+from dalsegno import kernel_choice
+from dalsegno.config_file import load_config
+from dalsegno.machine import Machine
+from llm.errors import UserError
+from llm.kernels.race import Result, race
+from llm.model import masks
+
+CPU = Machine(torch.device("cpu"), "fp32", compile=False)
+GPU = Machine(torch.device("cuda"), "amp_bf16", compile=True)
+SMALL = ["max_seq_len=32", "model.d_model=32", "model.n_heads=2", "model.n_kv_heads=1", "model.vocab_size=50"]
+
+
+def test_a_wrong_or_crashing_kernel_gets_a_fault_and_no_time():
+    right = torch.ones(4)
+
+    def crashes():
+        raise AssertionError("wrong stride\nmore lines")
+
+    trials = {"right": lambda: [right], "wrong": lambda: [2 * right], "nan": lambda: [right * torch.nan]}
+    results = race(trials | {"crashes": crashes}, lambda: [right], CPU.device)
+    assert [result.name for result in results if result.seconds is not None] == ["right"]
+    assert [result.fault for result in results] == [
+        None,
+        "disagrees with its plain version",
+        "disagrees with its plain version",
+        "does not run (AssertionError: wrong stride)",
+    ]
+
+
+@pytest.mark.parametrize("recipe", ["tiny", "tiny-flow"])
+def test_the_trials_pass_a_right_kernel_and_fail_one_that_gets_the_mask_wrong(recipe):
+    config = load_config(recipe, [*SMALL, "attention_kernel=flash"])
+    results = kernel_choice.check_kernels(config, CPU, rows=2)
+    assert {kind: [result.fault for result in own] for kind, own in results.items()} == {
+        "attention": [None],
+        "loss": [None],
+    }
+    right = torch.nn.functional.scaled_dot_product_attention
+
+    def wrong_in_flash(*inputs, is_causal, **options):
+        return right(*inputs, is_causal=is_causal != torch.backends.cuda.flash_sdp_enabled(), **options)
+
+    with (
+        mock.patch("torch.nn.functional.scaled_dot_product_attention", wrong_in_flash),
+        pytest.raises(UserError, match="attention_kernel: flash disagrees"),
+    ):
+        kernel_choice.choose_kernels(config, CPU, rows=2)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "has_varlen", "expected"),
+    [
+        ([], True, ["flash", "cudnn"]),
+        (["attention_kernel=cudnn"], True, ["cudnn"]),
+        (["deterministic=true"], True, []),
+        (["data.document_masking=true"], True, ["flash", "flex"]),
+        (["data.document_masking=true"], False, ["flex"]),
+        (["model.positions=alibi"], True, ["flex"]),
+    ],
+)
+def test_the_kernels_that_compete_on_a_gpu(overrides, has_varlen, expected, monkeypatch):
+    monkeypatch.setattr(masks, "has_varlen", lambda device: has_varlen)
+    assert kernel_choice.attention_candidates(load_config("1b", overrides), GPU, "attention") == expected
+
+
+def test_the_fastest_sound_kernel_wins_and_a_faulty_one_is_reported(monkeypatch, caplog):
+    results = [Result("flash", 2.0, None), Result("cudnn", 1.0, None), Result("flex", None, "does not run")]
+    monkeypatch.setattr(kernel_choice, "attention_candidates", lambda *_: [result.name for result in results])
+    monkeypatch.setattr(kernel_choice, "race_attention", lambda *_: results)
+    with caplog.at_level(logging.WARNING, "dalsegno"):
+        assert kernel_choice.choose_kernels(load_config("tiny", SMALL), CPU, 2).attention == {"attention": "cudnn"}
+    assert "flex does not run, so it is not used" in caplog.text
+    repeatable = load_config("tiny", [*SMALL, "deterministic=true"])
+    assert kernel_choice.choose_kernels(repeatable, CPU, 2).attention == {"attention": "flash"}
