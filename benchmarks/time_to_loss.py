@@ -96,7 +96,7 @@ def main() -> None:
     options.add_argument("--no-ablations", action="store_true")
     options.add_argument("--plot", type=Path, help="write the curves to this SVG file")
     arguments = options.parse_args()
-    messages.start(quiet=True)
+    messages.configure_logging(quiet=True)
 
     trial = train(gpt2(RATES[0], 100), lambda _: False, lambda curve: curve.step == 30)
     steps, baselines = round(arguments.seconds / statistics.median(trial.step_times)), {}

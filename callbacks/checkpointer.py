@@ -63,7 +63,7 @@ class Checkpointer(Callback):
         if periodic:
             self.periodic_saves, self.periodic_step, self._clock = self.periodic_saves + 1, step, time.monotonic()
         best = (
-            self.saver.ledger.retention.best and loss is not None and (self.best_loss is None or loss < self.best_loss)
+            self.saver.history.retention.best and loss is not None and (self.best_loss is None or loss < self.best_loss)
         )
         if best:
             self.best_loss = loss

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from llm.step_logger import StepLogger, Values
-from llm.stores.local import writing
+from llm.stores.local import atomic_write
 
 
 class MetricsFile(StepLogger):
@@ -14,7 +14,7 @@ class MetricsFile(StepLogger):
     def __init__(self, path: Path, history: bytes, step: int) -> None:
         """`history` is the file as it was at the checkpoint of `step`; later lines belong to lost steps."""
         super().__init__()
-        with writing(path) as file:
+        with atomic_write(path) as file:
             file.write(history)
         self.path, self._file = path, path.open("r+b", buffering=0)
         self._last_line = history.rfind(b"\n", 0, -1) + 1

@@ -17,12 +17,12 @@ from callbacks.samples import Samples
 from dalsegno import __version__
 from dalsegno.extensions import build_custom, stored_state
 from dalsegno.loggers import build_loggers
-from dalsegno.resume import Start, check_launch, restore
+from dalsegno.resume import StartingPoint, check_launch, restore
 from dalsegno.setup import Setup
 from dalsegno.tasks import task_callbacks
 from dalsegno.trainer import assemble, core_callbacks, timestamp_from_json, timestamp_to_json, validation_is_due
 from llm.checkpoint.folder import RunFolder
-from llm.checkpoint.retention import Ledger, Retention
+from llm.checkpoint.retention import CheckpointHistory, Retention
 from llm.checkpoint.saver import Saver, SmallFiles
 from llm.checkpoint.state import training_tensors
 from llm.config.base import parse_time, seconds
@@ -60,13 +60,13 @@ class Attempt:
         self.weights = Weights(self.model.net, self.optimizer, setup.new_averages())
         self.start = start = restore(setup, self.folder, self.model.net, self.weights)
         self.setup = setup = setup.as_recorded(start.state)
-        self.folder.note_start(
+        self.folder.record_start(
             start.step, yaml.safe_dump(redact(config.model_dump(mode="json")), sort_keys=False), start.metrics
         )
         setup.data.train.seek(start.state["position"] if start.state else 0, [r.skip for r in self.folder.rollbacks])
 
         retention = Retention(config.save_num_checkpoints_to_keep, config.save_keep_best)
-        self.saver = Saver(self.folder, Ledger(self.folder, retention, start.history))
+        self.saver = Saver(self.folder, CheckpointHistory(self.folder, retention, start.history))
         self.checkpointer = self._build_checkpointer()
         built_in = [
             *core_callbacks(setup, self.model, self.weights, self.status),
@@ -170,7 +170,7 @@ class Attempt:
             "metrics.jsonl.gz": gzip.compress(metrics(), compresslevel=1),
         }
 
-    def _restore_progress(self, start: Start) -> None:
+    def _restore_progress(self, start: StartingPoint) -> None:
         if start.state is None:
             return
         self.trainer.state.timestamp = timestamp_from_json(start.state["timestamp"], self.setup)

@@ -32,10 +32,10 @@ def _options(
 
 
 def main() -> None:
-    messages.start()
+    messages.configure_logging()
     try:
         app()
     except (RunError, OSError) as error:
-        sys.exit(messages.report(error))
+        sys.exit(messages.report_error(error))
     except Exception:
         sys.exit(redact(traceback.format_exc()))

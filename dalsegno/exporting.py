@@ -8,7 +8,7 @@ import torch
 
 from dalsegno.models import Model, load_model
 from llm.checkpoint.description import differences
-from llm.checkpoint.export import Destination, write_own
+from llm.checkpoint.export import ExportDestination, write_export
 from llm.errors import UserError
 from llm.hf.export import compare, first_head, probe, write_stock
 from llm.hf.families import nearest_family
@@ -24,7 +24,7 @@ def export(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """`format` is transformers, dalsegno, or auto for the first wherever a stock class holds the model."""
-    destination, kind = Destination(out, overwrite), getattr(torch, dtype)
+    destination, kind = ExportDestination(out, overwrite), getattr(torch, dtype)
     model = load_model(location, "cpu", average)
     net, heads = model.net, model.net.role.heads
     result: dict[str, Any] = {"path": destination.store.url, "made_from": model.origin, "dtype": dtype}
@@ -38,7 +38,7 @@ def export(
         if format == "auto":
             result["reason"] = f"no transformers class holds this model: {obstacle}"
         with destination.staging() as folder:
-            write_own(folder, net, model.description, model.tokenizer, kind, {"made_from": [model.origin]})
+            write_export(folder, net, model.description, model.tokenizer, kind, {"made_from": [model.origin]})
         return result | {"format": "dalsegno"}
 
     result |= {"format": "transformers", "class": family.architecture}
@@ -68,7 +68,7 @@ def average_models(
     weights = [1.0] * len(locations) if weights is None else weights
     if len(weights) != len(locations) or not all(0 < weight < math.inf for weight in weights):
         raise UserError(f"--weights needs {len(locations)} numbers above 0, one for each model in turn.")
-    destination = Destination(out, overwrite)
+    destination = ExportDestination(out, overwrite)
     mean = load_model(locations[0], "cpu", average)
     origins, own = [mean.origin], mean.net.state_dict()
     for index in range(1, len(locations)):
@@ -81,7 +81,7 @@ def average_models(
         del model
     about = {"made_from": origins, "weights": [weight / sum(weights) for weight in weights]}
     with destination.staging() as folder:
-        write_own(folder, mean.net, mean.description, mean.tokenizer, torch.float32, about)
+        write_export(folder, mean.net, mean.description, mean.tokenizer, torch.float32, about)
     return {"path": destination.store.url, "format": "dalsegno", **about}
 
 

@@ -15,7 +15,7 @@ from llm.errors import UserError
 from llm.objectives.base import Objective
 from llm.parallel.mesh import Layout
 from llm.parallel.ranks import Ranks
-from llm.stores import patiently
+from llm.stores import retry
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def open_sources(config: RunConfig, ranks: Ranks) -> tuple[RunConfig, Sources]:
 
     def find() -> list[str]:
         own = of_model if config.load_path else None
-        found.append(patiently(lambda: find_sources(config.data, config.max_seq_len, own), patience))
+        found.append(retry(lambda: find_sources(config.data, config.max_seq_len, own), patience))
         return [split.fingerprint for split in (*found[0].train.values(), *found[0].validation.values())]
 
     fingerprints = ranks.each(find)

@@ -91,4 +91,4 @@ if __name__ == "__main__":
     try:
         cli_evaluate()
     except RunError as failure:
-        sys.exit(messages.report(failure))
+        sys.exit(messages.report_error(failure))

@@ -5,9 +5,9 @@ import math
 import re
 from typing import Any
 
-from llm.checkpoint.reader import Checkpoint, checkpoints_at, list_checkpoints
-from llm.checkpoint.records import RUN, RUN_VERSION, read_records, read_rollbacks
-from llm.checkpoint.stored import EXPORT, ExportedModel
+from llm.checkpoint.reader import Checkpoint, find_checkpoints, list_checkpoints
+from llm.checkpoint.records import RUN_FILE, RUN_VERSION, read_records, read_rollbacks
+from llm.checkpoint.stored import EXPORT_FILE, ExportedModel
 from llm.data.dataset import Split, open_dataset, read_shard
 from llm.data.mds import decode_row
 from llm.errors import Corrupt, UserError, check_version
@@ -19,10 +19,10 @@ Report = dict[str, Any]
 def inspect(location: str, rows: int = 2) -> Report:
     """`ok` is false where anything is damaged."""
     store = open_store(location)
-    if identity := store.read_json(RUN):
+    if identity := store.read_json(RUN_FILE):
         check_version(f"The run folder {store.url}", identity.get("version"), RUN_VERSION)
         return _run(store)
-    if (record := store.read_json(EXPORT)) is not None:
+    if (record := store.read_json(EXPORT_FILE)) is not None:
         return _export(ExportedModel(store, record))
     if found := open_dataset(location):
         splits = {name: _split(split, rows) for name, split in zip(("train", "val"), found, strict=True) if split}
@@ -31,7 +31,7 @@ def inspect(location: str, rows: int = 2) -> Report:
         ok = not any(split["faults"] for split in splits.values())
         return {"type": "data set", "path": store.url, "ok": ok, **sums, "splits": splits}
     if re.search(r"(^|/)(step-\d+|checkpoints)/?$", location) or store.list("checkpoints"):
-        checkpoints = [_checkpoint(checkpoint) for checkpoint in checkpoints_at(location)]
+        checkpoints = [_checkpoint(checkpoint) for checkpoint in find_checkpoints(location)]
         ok = not any("fault" in checkpoint for checkpoint in checkpoints)
         return {"type": "checkpoint", "path": store.url, "ok": ok, "checkpoints": checkpoints}
     raise UserError(f"There is no data set, run or checkpoint at {location}.")

@@ -20,7 +20,7 @@ _AFTER_FAILURE = 8.0  # seconds for the other ranks to report and exit by themse
 
 
 @dataclass(frozen=True)
-class Placement:
+class LaunchConfig:
     ranks: int  # on this node
     nodes: int = 1
     node_rank: int = 0
@@ -54,7 +54,7 @@ def visible_gpus() -> int:
     return sum(line.startswith("GPU ") for line in listing.splitlines())
 
 
-def launch(arguments: Sequence[str], placement: Placement, grace: float, module: str = "dalsegno.rank") -> int:
+def launch(arguments: Sequence[str], placement: LaunchConfig, grace: float, module: str = "dalsegno.rank") -> int:
     signals: list[float] = []
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: signals.append(time.monotonic()))

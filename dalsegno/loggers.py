@@ -6,7 +6,7 @@ from pathlib import Path
 from composer.loggers import LoggerDestination
 
 from callbacks.relay import Relay
-from dalsegno.resume import Start
+from dalsegno.resume import StartingPoint
 from dalsegno.setup import Setup
 from llm.checkpoint.folder import RunFolder
 from llm.config.base import seconds
@@ -16,7 +16,7 @@ from llm.trackers.tensorboard import TensorBoard
 from llm.trackers.wandb import WandB
 
 
-def build_loggers(setup: Setup, folder: RunFolder, start: Start) -> list[LoggerDestination]:
+def build_loggers(setup: Setup, folder: RunFolder, start: StartingPoint) -> list[LoggerDestination]:
     """Called on rank 0, for each attempt."""
     config = setup.config
     trackers: list[Tracker] = []

@@ -7,12 +7,12 @@ import sys
 import warnings
 
 from llm.credentials import redact
-from llm.errors import RunError, explain
+from llm.errors import RunError, from_os_error
 
 log = logging.getLogger("dalsegno")
 
 
-class _Printer(logging.Handler):
+class _PrintHandler(logging.Handler):
     def __init__(self, stream: str) -> None:
         super().__init__()
         self.stream = stream
@@ -26,11 +26,11 @@ class _Printer(logging.Handler):
             self.handleError(record)  # a closed terminal must not end a run
 
 
-def start(stream: str = "stderr", quiet: bool = False) -> None:
+def configure_logging(stream: str = "stderr", quiet: bool = False) -> None:
     for output in (sys.stdout, sys.stderr):
         if isinstance(output, io.TextIOWrapper):
             output.reconfigure(errors="backslashreplace")  # samples hold any character, whatever the locale
-    log.handlers, log.propagate = [_Printer(stream)], False
+    log.handlers, log.propagate = [_PrintHandler(stream)], False
     log.setLevel(logging.ERROR if quiet else logging.INFO)
     for name, value in (
         ("TORCH_CPP_LOG_LEVEL", "ERROR"),
@@ -46,8 +46,8 @@ def start(stream: str = "stderr", quiet: bool = False) -> None:
         warnings.filterwarnings("ignore", category=FutureWarning)
 
 
-def report(error: RunError | OSError) -> int:
+def report_error(error: RunError | OSError) -> int:
     """Print a failure without a traceback, and return its exit code."""
-    failure = explain(error) if isinstance(error, OSError) else error
+    failure = from_os_error(error) if isinstance(error, OSError) else error
     print(f"Error: {redact(str(failure))}", file=sys.stderr, flush=True)
     return failure.exit_code

@@ -7,7 +7,7 @@ import torch
 from dalsegno.machine import pick_device
 from dalsegno.stored import with_model
 from dalsegno.weights import load_weights
-from llm.checkpoint.description import Description
+from llm.checkpoint.description import ModelDescription
 from llm.checkpoint.stored import StoredModel
 from llm.eval.writer import Writer
 from llm.model.transformer import Transformer
@@ -16,7 +16,7 @@ from llm.objectives.build import build_objective
 
 @dataclass(frozen=True)
 class Model(Writer):
-    description: Description
+    description: ModelDescription
     origin: str  # which weights these are, in words
 
 

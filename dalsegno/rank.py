@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None, callbacks: Callable[[], Sequenc
         sys.exit(0 if arguments else EXIT_REFUSED)
     stop = StopRequest()
     stop.listen()
-    messages.start("stdout", quiet=int(os.environ.get("RANK", 0)) > 0)
+    messages.configure_logging("stdout", quiet=int(os.environ.get("RANK", 0)) > 0)
     run_and_exit(lambda: _train(arguments, stop, callbacks), stop)
 
 
@@ -38,12 +38,12 @@ def run_and_exit(work: Callable[[], int], stop: StopRequest | None = None) -> No
     try:
         code = work()
     except (RunError, OSError) as error:
-        code = messages.report(error)
+        code = messages.report_error(error)
     except Exception as error:
-        if stop.starting and stop.since is not None:
+        if stop.starting and stop.requested_at is not None:
             time.sleep(10)  # another rank left on the same request, which is about to end this one too
         if isinstance(error, RuntimeError) and _PEER_GONE.search(str(error)):
-            code = messages.report(
+            code = messages.report_error(
                 Unavailable(f"Rank {rank} lost touch with another rank, whose output has the cause.")
             )
         else:

@@ -14,7 +14,7 @@ from dalsegno.stored import with_model
 from dalsegno.weights import load_weights
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.manifest import Manifest
-from llm.checkpoint.reader import Checkpoint, newest_intact
+from llm.checkpoint.reader import Checkpoint, load_newest_intact
 from llm.checkpoint.state import load_averages, load_optimizer
 from llm.checkpoint.stored import CheckpointModel, StoredModel
 from llm.errors import Corrupt, UserError
@@ -26,7 +26,7 @@ log = logging.getLogger("dalsegno")
 
 
 @dataclass(frozen=True)
-class Start:
+class StartingPoint:
     state: dict[str, Any] | None = None  # the checkpoint's state.json, unless the run starts at step 0
     metrics: bytes = b""  # on rank 0
     history: list[Manifest] = field(default_factory=list)  # the run's own checkpoints up to here, on rank 0
@@ -47,7 +47,7 @@ def check_launch(setup: Setup, folder: RunFolder) -> None:
         folder.ranks.first(lambda: check_continuity(setup, Checkpoint(folder.store, ids[0], folder.patience)))
 
 
-def restore(setup: Setup, folder: RunFolder, net: Transformer, weights: Weights) -> Start:
+def restore(setup: Setup, folder: RunFolder, net: Transformer, weights: Weights) -> StartingPoint:
     config, ranks, listing = setup.config, folder.ranks, folder.listing()
     for id in listing.unfinished:
         if not listing.usable or id > listing.usable[0]:
@@ -73,31 +73,31 @@ def restore(setup: Setup, folder: RunFolder, net: Transformer, weights: Weights)
             log.info(f"Changed since the checkpoint, and applied: {change}")
         return metrics[0]
 
-    def begin(stored: StoredModel) -> Start:
+    def begin(stored: StoredModel) -> StartingPoint:
         if isinstance(stored, CheckpointModel) and len(set(ranks.gather(stored.checkpoint.id))) > 1:
             raise UserError(f"The ranks find different checkpoints in {config.load_path}. Name one checkpoints/step-N.")
         if isinstance(stored, CheckpointModel) and not config.load_weights_only:
             metrics = go_on(stored.checkpoint)
             log.info(f"Starting from step {stored.checkpoint.id.step} of {config.load_path}.")
-            return Start(stored.checkpoint.state, metrics)
+            return StartingPoint(stored.checkpoint.state, metrics)
         if isinstance(stored, CheckpointModel) and folder.remote:
             stored.checkpoint.scratch = folder.disk.root
         changes = ranks.first(lambda: check_new_phase(setup, stored))
         ranks.each(lambda: load_weights(net, stored))
         log.info(f"Starting from the weights of {stored.name}" + "".join(f", with {text}" for text in changes) + ".")
-        return Start()
+        return StartingPoint()
 
     if own:
-        checkpoint, metrics = newest_intact(own, go_on)
+        checkpoint, metrics = load_newest_intact(own, go_on)
         log.info(f"Resuming from the checkpoint of {checkpoint.id}.")
         history = ranks.first(lambda: _history(own[own.index(checkpoint) :]))
-        return Start(checkpoint.state, metrics, history, saved=True)
+        return StartingPoint(checkpoint.state, metrics, history, saved=True)
     if config.load_path:
         return with_model(config.load_path, begin, config.load_average, folder.patience)
     initialize(net, config.seed)
     for buffer in net.buffers():
         dist.broadcast(buffer, src=0)  # spectral filters come from an eigensolver, which machines may round differently
-    return Start()
+    return StartingPoint()
 
 
 def _history(checkpoints: list[Checkpoint]) -> list[Manifest]:

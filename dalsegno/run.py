@@ -58,7 +58,7 @@ def _run_attempt(
     attempt: Attempt
     reasons = {
         SAVE_FAILED: lambda: attempt.saver.error is not None,
-        SIGNAL: lambda: stop.since is not None,
+        SIGNAL: lambda: stop.requested_at is not None,
         TIME_LIMIT: lambda: time.time() >= deadline,
     }
     preemption = Preemption(setup.layout.ranks, reasons, on_step=lambda: setattr(stop, "starting", False))
@@ -98,7 +98,7 @@ def _wrap_up(attempt: Attempt, stop: StopRequest, report: bool = True) -> None:
     began, folder, trainer = time.monotonic(), attempt.folder, attempt.trainer
 
     def may_wait(limit: float) -> bool:
-        return time.monotonic() - began < limit and (stop.since is None or stop.time_left() > 0)
+        return time.monotonic() - began < limit and (stop.requested_at is None or stop.time_left() > 0)
 
     relays = [logger for logger in trainer.logger.destinations if isinstance(logger, Relay)]
     for relay in relays:
@@ -155,6 +155,6 @@ def _roll_back(attempt: Attempt, error: Diverged, stop: StopRequest) -> None:
             f"Giving up at step {error.noticed}, after {len(folder.rollbacks)} roll-backs: {error.reason}. Lower "
             "optimizer.lr, check the data, or raise callbacks.nan_guard.max_rollbacks or extra_batches, and run again."
         )
-    folder.note_rollback(Rollback(folder.attempt, error.onset, error.noticed, error.skip, error.reason))
+    folder.record_rollback(Rollback(folder.attempt, error.onset, error.noticed, error.skip, error.reason))
     batches = (error.skip[1] - error.skip[0]) // attempt.setup.config.global_train_batch_size
     log.warning(f"Rolling back to before step {error.onset}, and leaving out {batches} batches: {error.reason}.")

@@ -43,7 +43,7 @@ def main(request: str) -> None:
     """The launcher starts ranks with the stop signals blocked. Scoring has nothing to save, so they end it at once."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    messages.start(quiet=os.environ.get("RANK", "0") != "0")
+    messages.configure_logging(quiet=os.environ.get("RANK", "0") != "0")
     run_and_exit(lambda: run(Scoring.model_validate_json(request)))
 
 

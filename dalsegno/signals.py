@@ -19,7 +19,7 @@ class StopRequest:
     """A signal only records a wish; the ranks act on it together at the end of a step."""
 
     def __init__(self) -> None:
-        self.since: float | None = None
+        self.requested_at: float | None = None
         self.starting = True  # no step has finished, so there is nothing to save and the rank may just exit
         self.grace = float(os.environ.get(GRACE_VARIABLE, 30))  # Composer's launcher kills after 30 s
 
@@ -34,11 +34,11 @@ class StopRequest:
             threading.Thread(target=work, name="signals", daemon=True).start()
 
     def request(self) -> None:
-        self.since = self.since or time.monotonic()
+        self.requested_at = self.requested_at or time.monotonic()
 
     def time_left(self) -> float:
         """Until the launcher's kill, less a margin for the last failing upload."""
-        return (self.since or time.monotonic()) + self.grace - 10 - time.monotonic()
+        return (self.requested_at or time.monotonic()) + self.grace - 10 - time.monotonic()
 
     def _wait_for_signal(self) -> None:
         signal.sigwait(STOP_SIGNALS)
@@ -52,7 +52,7 @@ class StopRequest:
                 self.request()  # or we would train on unseen, and hold the folder against the relaunch
             if not self.starting:
                 continue
-            if self.since is not None:
+            if self.requested_at is not None:
                 threading.Thread(target=_store, args=("set", _STOP_KEY, "1"), daemon=True).start()
                 time.sleep(_NOTICE)
                 if self.starting:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from llm.checkpoint.reader import Checkpoint, NoCheckpoint, checkpoints_at, newest_intact
-from llm.checkpoint.stored import EXPORT, CheckpointModel, ExportedModel, FolderModel, StoredModel
+from llm.checkpoint.reader import Checkpoint, NoCheckpoint, find_checkpoints, load_newest_intact
+from llm.checkpoint.stored import EXPORT_FILE, CheckpointModel, ExportedModel, FolderModel, StoredModel
 from llm.errors import UserError
 from llm.hf.folder import CONFIG, PREFIX, HuggingFaceModel
-from llm.stores import open_store, patiently
+from llm.stores import open_store, retry
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ def with_model(location: str, use: Callable[[StoredModel], T], average: str | No
             raise UserError(f"{location} holds one set of weights, so no average {average!r}. Only checkpoints do.")
         return use(folder)
     try:
-        return _with_newest(checkpoints_at(location, patience), use, average)
+        return _with_newest(find_checkpoints(location, patience), use, average)
     except NoCheckpoint:
         kinds = "a run folder, one of its checkpoints/step-N, an exported folder, or hf:NAME"
         raise UserError(f"There is no checkpoint or model at {location}. Give {kinds}.") from None
@@ -28,14 +28,14 @@ def with_model(location: str, use: Callable[[StoredModel], T], average: str | No
 def with_origin(save_folder: str | None, load_path: str, use: Callable[[StoredModel], T], patience: float = 0.0) -> T:
     """The run's own checkpoint once it has one, so that a relaunch does not depend on `load_path`."""
     try:
-        own = checkpoints_at(save_folder, patience) if save_folder else []
+        own = find_checkpoints(save_folder, patience) if save_folder else []
     except NoCheckpoint:
         own = []
     return _with_newest(own, use, None) if own else with_model(load_path, use, patience=patience)
 
 
 def _with_newest(checkpoints: list[Checkpoint], use: Callable[[StoredModel], T], average: str | None) -> T:
-    return newest_intact(checkpoints, lambda checkpoint: use(CheckpointModel(checkpoint, average)))[1]
+    return load_newest_intact(checkpoints, lambda checkpoint: use(CheckpointModel(checkpoint, average)))[1]
 
 
 def _folder_model(location: str, patience: float) -> FolderModel | None:
@@ -44,8 +44,8 @@ def _folder_model(location: str, patience: float) -> FolderModel | None:
     if location.startswith(PREFIX):
         return HuggingFaceModel(location)
     store = open_store(location)
-    if (record := patiently(lambda: store.read_json(EXPORT), patience)) is not None:
+    if (record := retry(lambda: store.read_json(EXPORT_FILE), patience)) is not None:
         return ExportedModel(store, record, patience)
-    if patiently(lambda: store.read_json(CONFIG), patience) is not None:
+    if retry(lambda: store.read_json(CONFIG), patience) is not None:
         return HuggingFaceModel(location, patience)
     return None

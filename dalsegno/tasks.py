@@ -11,7 +11,7 @@ from llm.errors import UserError
 from llm.eval.choices import Task
 from llm.eval.items import read_items
 from llm.optim.averages import Weights
-from llm.stores import patiently
+from llm.stores import retry
 
 
 def task_callbacks(setup: Setup, model: LanguageModel, weights: Weights) -> list[Callback]:
@@ -27,7 +27,7 @@ def task_callbacks(setup: Setup, model: LanguageModel, weights: Weights) -> list
         return step % clock.steps(config.eval_interval) == 0 or step == clock.total
 
     def load(task: TaskConfig) -> Task:
-        items = setup.layout.ranks.first(lambda: patiently(lambda: read_items(task), seconds(config.store_timeout)))
+        items = setup.layout.ranks.first(lambda: retry(lambda: read_items(task), seconds(config.store_timeout)))
         return Task(items, task.convention, setup.data.tokenizer, setup.layout)
 
     tasks = {name: load(task) for name, task in config.eval_tasks.items()}

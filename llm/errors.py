@@ -30,7 +30,7 @@ class Corrupt(RunError):
     """Stored bytes are missing, or are not the ones that were written."""
 
 
-def explain(error: OSError) -> RunError:
+def from_os_error(error: OSError) -> RunError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         cure = "Nothing stored earlier is harmed. Free some space and run the same command again."
         return RunError(f"The disk is full: {error.filename or 'a file'} could not be written. {cure}")

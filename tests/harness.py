@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from benchmarks import audit
-from dalsegno.launcher import Placement, free_port
+from dalsegno.launcher import LaunchConfig, free_port
 from llm.config.data import PrepareConfig
 from llm.data import prepare as preparation
 from llm.data.job import Job
@@ -90,7 +90,7 @@ class Launch:
         folder.mkdir(parents=True, exist_ok=True)
         port, self.processes, self.logs = free_port(), [], []
         for node in range(nodes):
-            for own in Placement(ranks // nodes, nodes, node, "127.0.0.1", port).environments():
+            for own in LaunchConfig(ranks // nodes, nodes, node, "127.0.0.1", port).environments():
                 self.logs.append(folder / f"{port}-{own['RANK']}.log")
                 variables = os.environ | own | environment(int(own["RANK"]))
                 self.processes.append(FORKS.Process(target=_enter, args=(variables, self.logs[-1], work, arguments)))

@@ -76,13 +76,13 @@ def eval(
     if not data and seq_len:
         raise UserError("--seq-len needs --data.")
     from dalsegno import scoring
-    from dalsegno.launcher import Placement, launch, visible_gpus
+    from dalsegno.launcher import LaunchConfig, launch, visible_gpus
 
     given["task"] = {"path": task, "convention": str(convention or "token"), "limit": limit} if task else None
     given["device"] = str(device)
     job = scoring.Scoring(**{key: given[key] for key in scoring.Scoring.model_fields})
     ranks = ranks or (1 if device == "cpu" else max(visible_gpus(), 1))
-    raise typer.Exit(launch([job.model_dump_json()], Placement(ranks), grace=10, module=scoring.__name__))
+    raise typer.Exit(launch([job.model_dump_json()], LaunchConfig(ranks), grace=10, module=scoring.__name__))
 
 
 def export(

@@ -24,14 +24,14 @@ def train(
 ) -> None:
     """Train, or go on from the newest checkpoint. Exit code 75 means stopped and safe to run again."""
     from dalsegno.config_file import load_config, refusing_conflicts
-    from dalsegno.launcher import Placement, launch, visible_gpus
+    from dalsegno.launcher import LaunchConfig, launch, visible_gpus
 
-    messages.start(quiet=True)  # rank 0 reads the config again, and says what there is to say
+    messages.configure_logging(quiet=True)  # rank 0 reads the config again, and says what there is to say
     settings = load_config(config, overrides or ())
     ranks = ranks or (1 if settings.device == "cpu" else max(visible_gpus(), 1))
     with refusing_conflicts():
         settings.check_ranks(nodes * ranks, ranks)
-    placement = Placement(ranks, nodes, node_rank, master_addr, master_port)
+    placement = LaunchConfig(ranks, nodes, node_rank, master_addr, master_port)
     raise typer.Exit(launch([config, *(overrides or ())], placement, grace))
 
 

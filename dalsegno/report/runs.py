@@ -13,7 +13,7 @@ import yaml
 from dalsegno.report import reduce
 from dalsegno.report.columns import Metrics, read_metrics
 from llm.checkpoint.reader import Checkpoint, list_checkpoints
-from llm.checkpoint.records import RUN, RUN_VERSION, Rollback, read_records, read_rollbacks, record_numbers
+from llm.checkpoint.records import RUN_FILE, RUN_VERSION, Rollback, read_records, read_rollbacks, record_numbers
 from llm.credentials import redact
 from llm.errors import Corrupt, UserError, check_version
 from llm.stores import Store
@@ -26,9 +26,9 @@ _NOT_CURVES = ("step", "tokens", "guard/", "time/")
 
 def describe_run(store: Store, disk: Store | None = None) -> dict[str, Any]:
     """`disk` is where a job that is just ending has its own metrics.jsonl."""
-    identity = store.read_json(RUN)
+    identity = store.read_json(RUN_FILE)
     if not isinstance(identity, dict):
-        raise UserError(f"There is no run at {store.url}. Give a run's save_folder, which holds {RUN}.")
+        raise UserError(f"There is no run at {store.url}. Give a run's save_folder, which holds {RUN_FILE}.")
     check_version(f"The run folder {store.url}", identity.get("version"), RUN_VERSION)
     rollbacks, settings = read_rollbacks(store), _settings(store)
     metrics = _metrics(store, disk or store, rollbacks)

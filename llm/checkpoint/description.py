@@ -17,14 +17,14 @@ TRAINING_ONLY = (
 _MASKS = ("document_masking", "random_window", "target_mask_left", "target_mask_individual", "squash_mask_left")
 
 
-class Description(Section):
+class ModelDescription(Section):
     model: ModelConfig
     max_seq_len: PositiveInt
     objective: ObjectiveConfig = NextTokenConfig()
     masks: dict[str, Any] = Field(default_factory=dict)  # the keys of `data` that decide what a row's loss is
 
     @classmethod
-    def of_run(cls, config: Mapping[str, Any]) -> Self:
+    def from_run_config(cls, config: Mapping[str, Any]) -> Self:
         masks = {key: value for key, value in config["data"].items() if key in _MASKS}
         return cls(**{key: config[key] for key in ("model", "max_seq_len", "objective")}, masks=masks)
 

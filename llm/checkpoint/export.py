@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from llm.checkpoint.description import Description
-from llm.checkpoint.stored import EXPORT, EXPORT_VERSION
+from llm.checkpoint.description import ModelDescription
+from llm.checkpoint.stored import EXPORT_FILE, EXPORT_VERSION
 from llm.checkpoint.tensors import write_file
 from llm.credentials import redact
 from llm.data.tokenizer import Tokenizer
@@ -22,14 +22,14 @@ from llm.stores import cache_root, open_store
 from llm.stores.base import checksum
 
 FILE_BYTES = 4 * 10**9
-_LAST = (EXPORT, "config.json")
+_LAST = (EXPORT_FILE, "config.json")
 _OF_A_MODEL = re.compile(
     r"(dalsegno|config|generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json"
     r"|(model(-\d+-of-\d+)?|weights-\d+)\.safetensors(\.index\.json)?"
 )
 
 
-class Destination:
+class ExportDestination:
     def __init__(self, location: str, overwrite: bool) -> None:
         """Refuses at once, before any weights are read."""
         if not location or location.startswith("hf:"):
@@ -98,8 +98,8 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> list[W
     return files
 
 
-def write_own(
-    folder: Path, net: Transformer, description: Description, tokenizer: Tokenizer, dtype: torch.dtype, about: dict
+def write_export(
+    folder: Path, net: Transformer, description: ModelDescription, tokenizer: Tokenizer, dtype: torch.dtype, about: dict
 ) -> None:
     """Our own format. Buffers keep their type: rounded spectral filters would be other filters."""
     parameters = ((name, parameter.to(dtype)) for name, parameter in net.named_parameters())
@@ -110,4 +110,4 @@ def write_own(
     record |= {"description": description.model_dump(mode="json"), "tokenizer": tokenizer.describe(), "files": files}
     store = open_store(folder)
     store.write("tokenizer.json", tokenizer.serialized)
-    store.write(EXPORT, json.dumps(record, indent=1).encode())
+    store.write(EXPORT_FILE, json.dumps(record, indent=1).encode())

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 from llm.checkpoint import staging
 from llm.checkpoint.lock import FolderLock
 from llm.checkpoint.reader import Listing, list_checkpoints
-from llm.checkpoint.records import RUN, RUN_VERSION, Rollback, read_rollbacks, record_key, record_numbers
+from llm.checkpoint.records import RUN_FILE, RUN_VERSION, Rollback, read_rollbacks, record_key, record_numbers
 from llm.errors import RunError, UserError, check_version
 from llm.parallel.ranks import Ranks
-from llm.stores import open_store, patiently
+from llm.stores import open_store, retry
 from llm.stores.local import LocalStore
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class RunFolder:
 
     def ask(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0, through an outage, and give every rank the result."""
-        return self.ranks.first(lambda: patiently(work, self.patience))
+        return self.ranks.first(lambda: retry(work, self.patience))
 
     def listing(self) -> Listing:
         return self.ask(lambda: list_checkpoints(self.store.list("checkpoints"), read_rollbacks(self.store)))
@@ -66,7 +66,7 @@ class RunFolder:
     def release(self) -> None:
         self._locks.close()
 
-    def note_start(self, step: int, config: str, metrics: bytes) -> None:
+    def record_start(self, step: int, config: str, metrics: bytes) -> None:
         def write() -> None:
             self.check_newest()
             self.store.write("metrics.jsonl", metrics)
@@ -75,7 +75,7 @@ class RunFolder:
 
         self.ask(write)
 
-    def note_rollback(self, rollback: Rollback) -> None:
+    def record_rollback(self, rollback: Rollback) -> None:
         def write() -> None:
             self.check_newest()
             self.store.write_json(record_key("rollbacks", self.attempt), rollback._asdict())
@@ -97,10 +97,10 @@ class RunFolder:
             raise UserError(f"Another job is running in {self.store.url}. Stop it, or choose another save_folder.")
 
     def _identify(self) -> str:
-        if self.store.read_json(RUN) is None:
+        if self.store.read_json(RUN_FILE) is None:
             identity = {"format": "dalsegno-run", "version": RUN_VERSION, "id": uuid.uuid4().hex}
-            self.store.create(RUN, json.dumps(identity).encode())
-        identity = self.store.read_json(RUN)
+            self.store.create(RUN_FILE, json.dumps(identity).encode())
+        identity = self.store.read_json(RUN_FILE)
         check_version(f"The run folder {self.store.url}", identity.get("version"), RUN_VERSION)
         return identity["id"]
 
@@ -118,14 +118,14 @@ class RunFolder:
             return
         deadline = time.monotonic() + min(SHARING_WAIT, self.patience)
         key = record_key("attempts", self.attempt)
-        while patiently(lambda: self.store.read_json(key), self.patience) != self._record:
+        while retry(lambda: self.store.read_json(key), self.patience) != self._record:
             if time.monotonic() > deadline:
                 cure = "Put save_folder on a shared file system or an object store."
                 raise UserError(f"Rank {self.ranks.rank} does not see the {self.store.url} of rank 0. {cure}")
             time.sleep(0.5)
         probe = f"attempts/probe-{self._record['token']}-{self.ranks.rank}"
-        patiently(lambda: self.store.write(probe, b""), self.patience)
-        patiently(lambda: self.store.delete([probe]), self.patience)
+        retry(lambda: self.store.write(probe, b""), self.patience)
+        retry(lambda: self.store.delete([probe]), self.patience)
 
 
 def _attempt_record(world: int) -> dict[str, Any]:

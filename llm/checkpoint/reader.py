@@ -14,7 +14,7 @@ from llm.checkpoint.manifest import CheckpointId, Manifest, by_checkpoint
 from llm.checkpoint.records import Rollback, read_rollbacks
 from llm.data.tokenizer import Tokenizer
 from llm.errors import Corrupt, UserError
-from llm.stores import Store, cache_root, open_store, patiently
+from llm.stores import Store, cache_root, open_store, retry
 from llm.stores.base import checksum, file_checksum
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Checkpoint:
 
     def _ask(self, file: str, request: Callable[[str], T]) -> T:
         try:
-            return patiently(lambda: request(self.folder + file), self.patience)
+            return retry(lambda: request(self.folder + file), self.patience)
         except FileNotFoundError:
             raise Corrupt(f"{file} is missing") from None
 
@@ -117,19 +117,19 @@ def list_checkpoints(keys: Iterable[str], rollbacks: list[Rollback]) -> Listing:
     return listing
 
 
-def checkpoints_at(location: str, patience: float = 0.0) -> list[Checkpoint]:
+def find_checkpoints(location: str, patience: float = 0.0) -> list[Checkpoint]:
     """The checkpoints of a run folder, of its `checkpoints` folder, or of one step's folder, newest first."""
     location = location.rstrip("/") if "://" in location else str(Path(location).expanduser().resolve())
     if re.search(r"/step-\d+$", location):
         store, step = open_store(location), location.rpartition("/")[2]
-        ids = list_checkpoints([f"{step}/{key}" for key in patiently(store.list, patience)], []).usable
+        ids = list_checkpoints([f"{step}/{key}" for key in retry(store.list, patience)], []).usable
         found = [Checkpoint(store, id, patience, folder="") for id in ids]
     else:
         store = open_store(location)
-        keys = patiently(lambda: store.list("checkpoints"), patience)
+        keys = retry(lambda: store.list("checkpoints"), patience)
         if not keys and location.endswith("/checkpoints"):
-            return checkpoints_at(location.removesuffix("/checkpoints"), patience)
-        ids = list_checkpoints(keys, patiently(lambda: read_rollbacks(store), patience)).usable
+            return find_checkpoints(location.removesuffix("/checkpoints"), patience)
+        ids = list_checkpoints(keys, retry(lambda: read_rollbacks(store), patience)).usable
         found = [Checkpoint(store, id, patience) for id in ids]
     if not found:
         cure = "Give a run folder, or one of its checkpoints/step-N."
@@ -137,7 +137,7 @@ def checkpoints_at(location: str, patience: float = 0.0) -> list[Checkpoint]:
     return found
 
 
-def newest_intact(checkpoints: list[Checkpoint], load: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T]:
+def load_newest_intact(checkpoints: list[Checkpoint], load: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T]:
     """Load the first that holds, and say why the ones before it did not."""
     faults = []
     for checkpoint in checkpoints:

@@ -7,7 +7,7 @@ from llm.checkpoint.manifest import CheckpointId
 from llm.stores import Store
 
 RUN_VERSION = 1
-RUN = "run.json"
+RUN_FILE = "run.json"
 
 
 class Rollback(NamedTuple):

@@ -32,17 +32,17 @@ class Retention:
         return [manifest for manifest in history if manifest.id in ids]
 
 
-class Ledger:
+class CheckpointHistory:
     """Rank 0's account of the stored checkpoints that lead up to the present step."""
 
     def __init__(self, folder: RunFolder, retention: Retention, history: list[Manifest]) -> None:
-        self.folder, self.retention, self.history = folder, retention, history
+        self.folder, self.retention, self.manifests = folder, retention, history
 
     def commit(self, manifest: Manifest) -> None:
         """Call once every file is stored."""
         self.folder.check_newest()
         self.folder.store.write(manifest.key, manifest.to_bytes())
-        self.history = self.retention.kept(sorted([*self.history, manifest], key=lambda manifest: manifest.id))
+        self.manifests = self.retention.kept(sorted([*self.manifests, manifest], key=lambda manifest: manifest.id))
         try:
             self.prune()
         except Unavailable as error:
@@ -50,7 +50,7 @@ class Ledger:
 
     def prune(self) -> None:
         """Remove all else: old, damaged, rolled-back and half-written checkpoints, of any attempt so far."""
-        store, kept = self.folder.store, {manifest.id for manifest in self.history}
+        store, kept = self.folder.store, {manifest.id for manifest in self.manifests}
         groups = by_checkpoint(store.list("checkpoints"))
         # A newer attempt that started before this point may be reading what is about to go.
         self.folder.check_newest()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.manifest import FileRecord, Manifest
-from llm.checkpoint.retention import Ledger
+from llm.checkpoint.retention import CheckpointHistory
 from llm.checkpoint.tensors import Index, Part, describe, merge_indexes, own_parts, plan_files, write_file
 from llm.checkpoint.uploader import Uploader, discard
 from llm.errors import RunError
@@ -24,9 +24,9 @@ SmallFiles = Callable[[], dict[str, bytes]]  # called in the background, on rank
 
 
 class Saver:
-    def __init__(self, folder: RunFolder, ledger: Ledger) -> None:
-        self.folder, self.ledger, self.ranks = folder, ledger, Ranks()
-        self.uploader = Uploader(folder, ledger) if folder.remote else None
+    def __init__(self, folder: RunFolder, history: CheckpointHistory) -> None:
+        self.folder, self.history, self.ranks = folder, history, Ranks()
+        self.uploader = Uploader(folder, history) if folder.remote else None
         self._host: dict[str, Tensor] = {}
         self._pool = ThreadPoolExecutor(1, "saver")
         self._writing: Future[None] | None = None
@@ -109,7 +109,7 @@ class Saver:
             discard(self.folder, id)
             raise
         if uploader is None:
-            ranks.first(lambda: self.ledger.commit(manifest))
+            ranks.first(lambda: self.history.commit(manifest))
         else:
             ranks.each(lambda: None if ranks.local_rank else disk.write(manifest.key, manifest.to_bytes()))
             ranks.first(lambda: uploader.add(manifest))

@@ -13,7 +13,7 @@ from llm.checkpoint.lock import FolderLock
 from llm.checkpoint.manifest import Manifest
 from llm.checkpoint.reader import Checkpoint, list_checkpoints
 from llm.errors import Corrupt
-from llm.stores import Store, cache_root, patiently
+from llm.stores import Store, cache_root, retry
 from llm.stores.base import checksum
 from llm.stores.local import LocalStore
 
@@ -74,7 +74,7 @@ def _push(checkpoint: Checkpoint, folder: RunFolder) -> tuple[Manifest, list[str
     files = []
     for file in manifest.files:
         with contextlib.suppress(Corrupt), checkpoint.fetch(file) as path:
-            patiently(functools.partial(folder.store.upload, checkpoint.folder + file, path), folder.patience)
+            retry(functools.partial(folder.store.upload, checkpoint.folder + file, path), folder.patience)
             files.append(file)
     return manifest, files
 

@@ -9,14 +9,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from llm.checkpoint.description import Description
+from llm.checkpoint.description import ModelDescription
 from llm.checkpoint.reader import Checkpoint, check_file, local_copy
 from llm.data.tokenizer import Tokenizer
 from llm.errors import Corrupt, UserError, check_version
-from llm.stores import Store, patiently
+from llm.stores import Store, retry
 from llm.stores.base import file_checksum
 
-EXPORT, EXPORT_VERSION = "dalsegno.json", 1
+EXPORT_FILE, EXPORT_VERSION = "dalsegno.json", 1
 
 
 class StoredModel(ABC):
@@ -24,7 +24,7 @@ class StoredModel(ABC):
 
     @property
     @abstractmethod
-    def description(self) -> Description: ...
+    def description(self) -> ModelDescription: ...
 
     @abstractmethod
     def tokenizer(self) -> Tokenizer: ...
@@ -38,8 +38,8 @@ class CheckpointModel(StoredModel):
         self.name = f"step {checkpoint.id.step} of {checkpoint.store.url}" + f" (average {average})" * bool(average)
 
     @functools.cached_property
-    def description(self) -> Description:
-        return Description.of_run(self.checkpoint.state["config"])
+    def description(self) -> ModelDescription:
+        return ModelDescription.from_run_config(self.checkpoint.state["config"])
 
     def tokenizer(self) -> Tokenizer:
         return self.checkpoint.tokenizer()
@@ -63,19 +63,19 @@ class ExportedModel(FolderModel):
     def __init__(self, store: Store, record: Any, patience: float = 0.0) -> None:
         self.store, self.record, self.patience, self.name = store, record, patience, store.url
         if not isinstance(record, dict) or record.get("format") != "dalsegno-model":
-            raise UserError(f"{store.url}/{EXPORT} was not written by `dalsegno export`.")
+            raise UserError(f"{store.url}/{EXPORT_FILE} was not written by `dalsegno export`.")
         check_version(f"The model {store.url}", record.get("version"), EXPORT_VERSION)
         try:
-            self._description = Description.model_validate(record["description"])
+            self._description = ModelDescription.model_validate(record["description"])
             self.tokenizer_name = record["tokenizer"]["name"]
             self._files = {name: (file["bytes"], file["xxh3_128"]) for name, file in record["files"].items()}
         except (KeyError, TypeError, AttributeError, ValidationError):
-            raise Corrupt(f"{store.url}/{EXPORT} is damaged. Export the model again.") from None
+            raise Corrupt(f"{store.url}/{EXPORT_FILE} is damaged. Export the model again.") from None
         if any("/" in name for name in self._files):
-            raise Corrupt(f"{store.url}/{EXPORT} names a file outside its folder.")
+            raise Corrupt(f"{store.url}/{EXPORT_FILE} names a file outside its folder.")
 
     @property
-    def description(self) -> Description:
+    def description(self) -> ModelDescription:
         return self._description
 
     @property
@@ -95,7 +95,7 @@ class ExportedModel(FolderModel):
     def fetch(self, file: str) -> Iterator[Path]:
         with contextlib.ExitStack() as stack:
             try:
-                path = patiently(lambda: stack.enter_context(local_copy(self.store, file)), self.patience)
+                path = retry(lambda: stack.enter_context(local_copy(self.store, file)), self.patience)
                 check_file(file, self._files.get(file), path.stat().st_size, lambda: file_checksum(path))
             except (FileNotFoundError, Corrupt) as error:
                 fault = error if isinstance(error, Corrupt) else f"{file} is missing"

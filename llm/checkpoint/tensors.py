@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 
 from llm.errors import Corrupt
 from llm.parallel.local import copies, local, offsets
-from llm.stores.local import writing
+from llm.stores.local import atomic_write
 
 FILE_BYTES = 2**30
 _TYPES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -71,7 +71,7 @@ def write_file(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] 
     text += b" " * (-len(text) % 8)
     blocks: Iterable[Any] = (tensor.reshape(-1).view(torch.uint8).numpy().data for _, tensor in ordered)
     digest = xxhash.xxh3_128()
-    with writing(path) as file:
+    with atomic_write(path) as file:
         for block in (struct.pack("<Q", len(text)) + text, *blocks):
             digest.update(block)
             file.write(block)

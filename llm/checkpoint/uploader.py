@@ -10,7 +10,7 @@ import time
 
 from llm.checkpoint.folder import RunFolder, Superseded
 from llm.checkpoint.manifest import CheckpointId, Manifest, by_checkpoint
-from llm.checkpoint.retention import Ledger
+from llm.checkpoint.retention import CheckpointHistory
 from llm.errors import RunError
 from llm.parallel.ranks import Ranks
 
@@ -19,8 +19,8 @@ MAX_WAITING = 2
 
 
 class Uploader:
-    def __init__(self, folder: RunFolder, ledger: Ledger) -> None:
-        self.folder, self.ledger, self.ranks = folder, ledger, Ranks()
+    def __init__(self, folder: RunFolder, history: CheckpointHistory) -> None:
+        self.folder, self.history, self.ranks = folder, history, Ranks()
         self.error: BaseException | None = None  # ends the run
         self.outage: RunError | None = None  # the last failure, until an upload succeeds
         self._waiting: list[Manifest] = []
@@ -36,7 +36,7 @@ class Uploader:
             while True:
                 if len(self._waiting) < MAX_WAITING or self.error:
                     return None
-                pinned = self.ledger.retention.pinned([*self.ledger.history, *self._waiting, coming])
+                pinned = self.history.retention.pinned([*self.history.manifests, *self._waiting, coming])
                 # An upload that is getting through must finish, or a slow store would never receive anything.
                 # One that is failing may lose its files, which only fails it once more.
                 free = [m for m in self._waiting if m is not self._in_hand or self.outage is not None]
@@ -103,9 +103,9 @@ class Uploader:
                     store.upload(f"{manifest.id.folder}/{file}", disk.local_path(f"{manifest.id.folder}/{file}"))
 
         def commit() -> None:
-            if manifest.id > max((m.id for m in self.ledger.history), default=CheckpointId(0, 0)):
+            if manifest.id > max((m.id for m in self.history.manifests), default=CheckpointId(0, 0)):
                 store.write("metrics.jsonl", gzip.decompress(disk.read(manifest.id.key("metrics.jsonl.gz"))))
-            self.ledger.commit(manifest)
+            self.history.commit(manifest)
             with self._changed:
                 self._waiting = [other for other in self._waiting if other.id != manifest.id]
 

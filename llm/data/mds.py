@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from llm.stores import Store, patiently
+from llm.stores import Store, retry
 from llm.stores.base import file_checksum
 
 HASH = "xxh3_128"
@@ -120,7 +120,7 @@ class SplitWriter:
             shutil.copyfileobj(self._body, file)
             file.flush()
             raw = {"basename": name, "bytes": file.tell(), "hashes": {HASH: file_checksum(Path(file.name))}}
-            patiently(lambda: self.store.upload(f"{self.folder}/{name}", Path(file.name)), PATIENCE)
+            retry(lambda: self.store.upload(f"{self.folder}/{name}", Path(file.name)), PATIENCE)
         self.shards.append(self._config() | {"raw_data": raw, "samples": rows, "zip_data": None})
         self._sizes = []
         self._body.seek(0)

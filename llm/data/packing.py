@@ -15,7 +15,7 @@ from llm.data.encoding import Encoded
 from llm.data.mds import PATIENCE, SplitWriter
 from llm.data.records import Bad, Example
 from llm.errors import UserError
-from llm.stores import Store, patiently
+from llm.stores import Store, retry
 
 log = logging.getLogger("dalsegno")
 _SHOWN_BAD = 10
@@ -76,7 +76,7 @@ class Packer:
             arrays[name] = np.frombuffer(body, np.uint8)
         buffer = io.BytesIO()
         np.savez(buffer, state=np.frombuffer(json.dumps(state).encode(), np.uint8), **arrays)
-        patiently(lambda: self.store.write(self.progress_key, buffer.getvalue()), PATIENCE)
+        retry(lambda: self.store.write(self.progress_key, buffer.getvalue()), PATIENCE)
 
     def resume(self) -> bool:
         """Take up an interrupted pass over the same input with the same settings, if there is one."""

@@ -18,7 +18,7 @@ from llm.data.packing import Packer
 from llm.data.token_files import is_bare
 from llm.data.tokenizer import Tokenizer, learn_tokenizer
 from llm.errors import RunError, UserError
-from llm.stores import Store, open_store, patiently
+from llm.stores import Store, open_store, retry
 
 log = logging.getLogger("dalsegno")
 DEFAULT_VAL_FRACTION = 0.01
@@ -112,7 +112,7 @@ def _complete(job: Job, packer: Packer, tokenizer: Tokenizer) -> None:
             "bos": job.config.bos,
             "job": job.describe(),
         }
-        patiently(functools.partial(publish, packer.store, writer.folder, writer.shards, about, tokenizer), PATIENCE)
+        retry(functools.partial(publish, packer.store, writer.folder, writer.shards, about, tokenizer), PATIENCE)
     packer.store.delete([packer.progress_key])
 
 

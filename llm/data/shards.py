@@ -19,9 +19,9 @@ from llm import compat
 from llm.data.dataset import CURE, Split, read_shard, shard_fault
 from llm.errors import Corrupt, UserError
 from llm.parallel.ranks import Ranks
-from llm.stores import cache_root, patiently
+from llm.stores import cache_root, retry
 from llm.stores.base import checksum
-from llm.stores.local import writing
+from llm.stores.local import atomic_write
 
 Row = tuple[np.ndarray, np.ndarray | None]  # ids, and labels where the row has its own
 
@@ -50,12 +50,12 @@ class _SplitStream(Stream):
         entry = next(e for e in self.source.shards if e["raw_data"]["basename"] == shard.raw_data.basename)
         if self.in_place:
             raise Corrupt(f"The shard {self.local}/{shard.raw_data.basename} is missing. {CURE}")
-        fetch = functools.partial(patiently, lambda: read_shard(self.source.store, entry), self.patience)
+        fetch = functools.partial(retry, lambda: read_shard(self.source.store, entry), self.patience)
         try:
             data = fetch()
         except Corrupt:
             data = fetch()  # it may have been damaged on the way
-        with writing(Path(self.local, shard.raw_data.basename)) as file:
+        with atomic_write(Path(self.local, shard.raw_data.basename)) as file:
             return file.write(data)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from llm.checkpoint.description import Description, differences, flatten
+from llm.checkpoint.description import ModelDescription, differences, flatten
 from llm.config.model import ModelConfig
 from llm.errors import UserError
 
@@ -91,7 +91,7 @@ FAMILIES = (
 )
 
 
-def read_config(config: Any, where: str) -> tuple[Family, Description]:
+def read_config(config: Any, where: str) -> tuple[Family, ModelDescription]:
     kind = config.get("model_type") if isinstance(config, dict) else None
     family = next((family for family in FAMILIES if family.model_type == kind), None)
     if family is None:
@@ -120,7 +120,7 @@ def _in_one_spelling(config: Config) -> Config:
     return config
 
 
-def _describe(family: Family, config: Config) -> Description:
+def _describe(family: Family, config: Config) -> ModelDescription:
     odd = [f"{key} is {config[key]}" for key, plain in _PLAIN.items() if config.get(key) not in (None, plain)]
     if len(kinds := set(config.get("layer_types") or ())) > 1:
         odd.append(f"layer_types mixes {' and '.join(sorted(kinds))}")
@@ -142,7 +142,7 @@ def _describe(family: Family, config: Config) -> Description:
         values["moe.layers"] = None if len(layers) == values["n_layers"] else layers
     moe = {key.removeprefix("moe."): values.pop(key) for key in list(values) if key.startswith("moe.")}
     length = values.pop("max_seq_len")
-    return Description.model_validate({"model": values | {"moe": moe or None}, "max_seq_len": length})
+    return ModelDescription.model_validate({"model": values | {"moe": moe or None}, "max_seq_len": length})
 
 
 def write_config(family: Family, model: ModelConfig, max_seq_len: int) -> Config:

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from llm.checkpoint.description import Description
+from llm.checkpoint.description import ModelDescription
 from llm.checkpoint.reader import local_copy
 from llm.checkpoint.stored import FolderModel
 from llm.data.hub import hub_file
 from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.errors import Corrupt, UserError
 from llm.hf.families import read_config
-from llm.stores import open_store, patiently
+from llm.stores import open_store, retry
 
 PREFIX = "hf:"
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -33,7 +33,7 @@ class HuggingFaceModel(FolderModel):
         self.family, self._description = read_config(self._json(CONFIG), location)
 
     @property
-    def description(self) -> Description:
+    def description(self) -> ModelDescription:
         return self._description
 
     @functools.cached_property
@@ -75,7 +75,7 @@ class HuggingFaceModel(FolderModel):
         with contextlib.ExitStack() as stack:
             try:
                 if (store := self._store) is not None:
-                    path = patiently(lambda: stack.enter_context(local_copy(store, file)), self.patience)
+                    path = retry(lambda: stack.enter_context(local_copy(store, file)), self.patience)
                 else:
                     path = hub_file(self._repository, file, self._revision or None)
                     self._revision = path.parent.name  # so that all files are of one commit

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from llm.errors import RunError, explain
+from llm.errors import RunError, from_os_error
 
 T = TypeVar("T")
 # The watchdog ends a stuck job, and can say where it is stuck; a collective's own time-out cannot.
@@ -51,7 +51,7 @@ class Ranks:
         except RunError as error:
             result = error
         except OSError as error:
-            result = explain(error)
+            result = from_os_error(error)
         results = self.gather(result)
         for outcome in results:
             if isinstance(outcome, RunError):

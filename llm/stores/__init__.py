@@ -3,10 +3,11 @@
 import os
 from pathlib import Path
 
-from llm.stores.base import Store, patiently
+from llm.stores.base import Store
 from llm.stores.local import LocalStore
+from llm.stores.retries import retry
 
-__all__ = ["Store", "cache_root", "is_url", "open_store", "patiently"]
+__all__ = ["Store", "cache_root", "is_url", "open_store", "retry"]
 
 
 def is_url(location: str) -> bool:

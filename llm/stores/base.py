@@ -1,19 +1,14 @@
 """What every store can do."""
 
 import json
-import logging
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
-from llm.errors import Corrupt, Unavailable
-
-T = TypeVar("T")
-log = logging.getLogger("dalsegno")
+from llm.errors import Corrupt
 
 
 class Entry(NamedTuple):
@@ -84,18 +79,3 @@ def file_checksum(path: Path) -> str:
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()
-
-
-def patiently(work: Callable[[], T], patience: float) -> T:
-    """Repeat `work` through an outage of up to `patience` seconds."""
-    deadline, pause = time.monotonic() + patience, 0.0
-    while True:
-        try:
-            return work()
-        except Unavailable as error:
-            if time.monotonic() >= deadline:
-                raise Unavailable(f"{error} Gave up after {patience:g} s.") from None
-            if not pause:
-                log.warning(f"{error} Waiting up to {patience:g} s for it.")
-            pause = min(2 * pause + 0.5, 10, max(deadline - time.monotonic(), 0.01))
-            time.sleep(pause)

@@ -15,7 +15,7 @@ PARTIAL = ".partial"
 
 
 @contextlib.contextmanager
-def writing(target: Path, replace: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(target: Path, replace: bool = True) -> Iterator[BinaryIO]:
     """A file that takes its name only once it is whole and on disk."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
@@ -48,19 +48,19 @@ class LocalStore(Store):
         return (self.root / key).read_bytes()
 
     def write(self, key: str, data: bytes) -> None:
-        with writing(self.root / key) as file:
+        with atomic_write(self.root / key) as file:
             file.write(data)
 
     def create(self, key: str, data: bytes) -> bool:
         try:
-            with writing(self.root / key, replace=False) as file:
+            with atomic_write(self.root / key, replace=False) as file:
                 file.write(data)
         except FileExistsError:
             return False
         return True
 
     def upload(self, key: str, source: Path) -> None:
-        with source.open("rb") as reader, writing(self.root / key) as writer:
+        with source.open("rb") as reader, atomic_write(self.root / key) as writer:
             shutil.copyfileobj(reader, writer)
 
     def download(self, key: str, target: Path) -> None:

@@ -11,9 +11,10 @@ from typing import Any, BinaryIO
 from obstore import exceptions
 
 from llm.errors import Unavailable, UserError
-from llm.stores.base import Entry, Store, patiently
+from llm.stores.base import Entry, Store
 from llm.stores.clients import connect
-from llm.stores.local import writing
+from llm.stores.local import atomic_write
+from llm.stores.retries import retry
 
 _PART = 16 * 2**20
 _MAX_PARTS = 10_000
@@ -77,7 +78,7 @@ class RemoteStore(Store):
 
     def download(self, key: str, target: Path) -> None:
         size = self.size(key)
-        with writing(target) as file, ThreadPoolExecutor(8) as pool:
+        with atomic_write(target) as file, ThreadPoolExecutor(8) as pool:
             for wave in range(0, size, 8 * _PART):
                 starts = range(wave, min(wave + 8 * _PART, size), _PART)
                 file.writelines(pool.map(lambda at: self.read_range(key, at, min(at + _PART, size)), starts))
@@ -121,7 +122,7 @@ class _Reader(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = max(min(len(buffer), self._size - self._at), 0)
         if count:
-            data = patiently(lambda: self._store.read_range(self._key, self._at, self._at + count), 60)
+            data = retry(lambda: self._store.read_range(self._key, self._at, self._at + count), 60)
             memoryview(buffer).cast("B")[:count] = memoryview(data)
         self._at += count
         return count

@@ -77,7 +77,7 @@ def test_after_sigkill_and_the_loss_of_the_temp_folder_the_same_command_goes_on(
 def die_while_saving(state):
     from llm.checkpoint import retention
 
-    retention.Ledger.commit = lambda *_: kill(state)
+    retention.CheckpointHistory.commit = lambda *_: kill(state)
 
 
 def test_killed_while_saving_with_one_kept_the_previous_is_still_there(new_run, reference):

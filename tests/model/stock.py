@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from dalsegno import scoring
-from llm.checkpoint.description import Description
-from llm.checkpoint.export import write_own
+from llm.checkpoint.description import ModelDescription
+from llm.checkpoint.export import write_export
 from llm.data.tokenizer import load_tokenizer
 from llm.objectives.build import build_objective
 from tests.harness import Launch
@@ -35,11 +35,11 @@ def load_stock(folder):
 
 def save_ours(folder, objective=None, seed=0, length=24, **settings):
     settings = {"vocab_size": 257} | settings
-    described = Description(
+    described = ModelDescription(
         model=build(**settings).config, max_seq_len=length, objective=objective or {"name": "next_token"}
     )
     net = scramble_vectors(build(length, seed, build_objective(described.objective, described.model).role, **settings))
-    write_own(folder, net, described, load_tokenizer("bytes"), torch.float32, {})
+    write_export(folder, net, described, load_tokenizer("bytes"), torch.float32, {})
     return net.eval()
 
 

@@ -244,7 +244,7 @@ def test_a_config_without_credentials_stays_as_it_is():
 
 
 def test_messages_errors_and_results_are_redacted(capsys):
-    messages._Printer("stdout").emit(logging.makeLogRecord({"msg": f"a {KEY}", "levelno": logging.WARNING}))
-    messages.report(UserError(f"b {KEY}"))
+    messages._PrintHandler("stdout").emit(logging.makeLogRecord({"msg": f"a {KEY}", "levelno": logging.WARNING}))
+    messages.report_error(UserError(f"b {KEY}"))
     show({"c": KEY}, as_json=False)
     assert capsys.readouterr() == ("Warning: a REDACTED\nc: REDACTED\n", "Error: b REDACTED\n")
