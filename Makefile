@@ -9,7 +9,7 @@ BIN := .venv/bin
 UV_INSTALL := $(UV) pip install --quiet --compile-bytecode --editable ".[dev]"
 UV_COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate
 
-.PHONY: install demo test lint test-pinned test-current constraints
+.PHONY: install docs demo test lint test-pinned test-current constraints
 
 install: .venv/.installed
 
@@ -24,6 +24,9 @@ test-current: test
 
 test-pinned: install .venv-pinned/.installed
 	DALSEGNO_OTHER_LANE=$(abspath $(BIN)/python) .venv-pinned/bin/pytest $(PYTEST_ARGS) $(PINNED_TESTS)
+
+docs: install
+	$(BIN)/python -m dalsegno.config_reference > docs/config-reference.md
 
 lint: install
 	$(BIN)/ruff check .

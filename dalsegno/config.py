@@ -1,4 +1,4 @@
-"""The settings of one run."""
+"""The top level of a run's config, and the checks that span several of its sections."""
 
 import math
 from dataclasses import dataclass
@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from llm.config.base import Duration, Interval, Name, SaveInterval, Section, WallTime, parse_time, require
-from llm.config.callbacks import CallbacksConfig, CustomConfig
+from llm.config.base import Duration, Interval, Name, SaveInterval, Section, WallTime, parse_time, raise_conflicts
+from llm.config.callbacks import CallbacksConfig
+from llm.config.custom import CustomConfig
 from llm.config.data import DataConfig
 from llm.config.loggers import LoggersConfig
 from llm.config.model import ModelConfig
@@ -23,60 +24,114 @@ SELECTIVE_BREAKS = (
 
 
 class RunConfig(Section):
+    """All settings of one training run."""
+
     run_name: Name
+    """Names the run and its folder. By default it is the config file's name."""
     seed: NonNegativeInt = 17
+    """Decides the initial weights, the order of the data, and dropout."""
     max_seq_len: Annotated[int, Field(ge=2)]
+    """The sequence length. A sequence of L tokens has L - 1 targets."""
     max_duration: Duration
+    """How long to train, in `ba`, `tok` or `ep`."""
     global_train_batch_size: PositiveInt
+    """Sequences in a step, over all ranks. It must divide among the data-parallel ranks."""
     device_train_microbatch_size: PositiveInt | Literal["auto"] | None = None
+    """Sequences in one forward pass; by default a rank's whole share, and with `auto` the most that fit.
+
+    The gradient does not depend on it.
+    """
 
     device: Literal["auto", "cpu", "gpu"] = "auto"
+    """`auto` takes a GPU if there is one."""
     precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
+    """`auto` is bf16 on a GPU (fp16 if it has no bf16) and float32 on a CPU, where the others work too.
+
+    Weights, optimizer state and the data-parallel reduction stay float32.
+    """
     compile: bool | Literal["auto"] = "auto"
+    """`torch.compile` each block and the loss. `auto` does so on a GPU with a C compiler, unless `deterministic`."""
     compile_cache: str | None = None
+    """A folder or URL that keeps compiled kernels for the next machine; by default torch's cache on the local disk.
+
+    Kernels are code, so only you should be able to write there.
+    """
     float8: Literal["tensorwise", "rowwise"] | None = None
+    """Compute the linear layers of mixers and dense feed-forwards in float8 with this scaling, by torchao."""
     attention_kernel: Literal["auto", "flash", "cudnn", "efficient", "math", "flex"] = "auto"
+    """`auto` times the kernels at start-up on a GPU, and leaves the choice to torch on a CPU."""
     loss_kernel: Literal["auto", "triton", "torch"] = "auto"
+    """`auto` times both at start-up on a GPU. `triton` is refused under tensor parallelism."""
     deterministic: bool = False
+    """Use only deterministic kernels, and choose them without timing. A GPU needs this for a bitwise resume."""
 
     eval_interval: Interval | None = "1000ba"
+    """How often to validate. The run is also validated at its end. `null` turns validation off."""
     eval_first: bool = False
+    """Validate before the first step."""
     eval_subset_num_batches: int = -1
+    """Use only this many first global batches of each validation set, or -1 for all."""
     eval_tasks: dict[Name, TaskConfig] = Field(default_factory=dict)
+    """Multiple-choice tasks to score at each validation, each under a name of your choice."""
     console_log_interval: Interval = "10ba"
+    """How often a line of progress is printed. A terminal gets a progress bar."""
 
     save_folder: str | None
+    """The run folder: a path or an object store's URL; by default `runs/<run_name>`. With `null`, nothing is kept."""
     save_interval: SaveInterval | None = "1000ba"
+    """How often to save, in steps, tokens, epochs or wall time. With `null`, only a stop and the end are saved."""
     save_num_checkpoints_to_keep: int = 3
+    """Keep this many newest checkpoints, or -1 for all."""
     save_keep_every: PositiveInt | None = None
+    """Also keep every k-th periodic checkpoint for good."""
     save_keep_best: bool = False
+    """Save at each new lowest `loss/eval`, and keep that checkpoint."""
     autoresume: bool = True
+    """Resume from the run folder's newest checkpoint. If false, a folder that has checkpoints is refused."""
     load_path: str | None = None
+    """A run, a checkpoint or another stored model to start from, while this run has no checkpoint of its own."""
     load_weights_only: bool = False
+    """Take only the weights from `load_path`, and start at step 0 with any data and optimizer."""
     load_average: Name | None = None
+    """With `load_weights_only`: the name of the checkpoint's weight average to start from."""
 
     time_limit: WallTime | None = None
+    """Save and stop this long after the launch."""
     store_timeout: WallTime = "10m"
+    """How long to wait for an object store: at launch, for a shard, and for the last upload."""
     step_timeout: WallTime = "15m"
+    """How long a step or a validation batch may take before the job is ended and the stuck rank is named."""
     startup_timeout: WallTime = "1h"
+    """The same limit for start-up, with data preparation and compilation, and for the last save."""
 
     model: ModelConfig
+    """The architecture."""
     objective: ObjectiveConfig = NextTokenConfig()
+    """What the model learns to predict."""
     data: DataConfig
+    """What it is trained on."""
     optimizer: OptimizerConfig = AdamWConfig()
+    """The optimizer, gradient clipping and parameter groups."""
     scheduler: SchedulerConfig = DecayConfig()
+    """The learning-rate schedule."""
     parallelism: ParallelConfig = ParallelConfig()
+    """Sharding, tensor and expert parallelism, and activation checkpointing."""
     callbacks: CallbacksConfig = CallbacksConfig()
+    """The NaN guard, weight averages, samples, profiling and your own callbacks."""
     algorithms: dict[Name, CustomConfig | None] = Field(default_factory=dict)
+    """Composer algorithms of your own, each under a name of your choice."""
     loggers: LoggersConfig = LoggersConfig()
+    """Weights & Biases and TensorBoard."""
 
     @model_validator(mode="before")
     @classmethod
-    def _defaults(cls, values: Any) -> Any:
+    def _fill_defaults(cls, values: Any) -> Any:
+        """Fill in the defaults that depend on other settings, and the `name` of sections that leave it out."""
         if not isinstance(values, dict):
             return values
         values = {"save_folder": f"runs/{values.get('run_name')}", **values}
-        optimizer, scheduler = values.get("optimizer"), values.get("scheduler", {})
+        optimizer = values.get("optimizer")
+        scheduler = values.get("scheduler", {})
         if isinstance(optimizer, dict) and optimizer.get("name") == "schedule_free" and isinstance(scheduler, dict):
             values["scheduler"] = {"name": "constant", **scheduler}
         for key in ("objective", "optimizer", "scheduler"):
@@ -85,99 +140,103 @@ class RunConfig(Section):
         return values
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        keep, subset = self.save_num_checkpoints_to_keep, self.eval_subset_num_batches
-        require(
-            (keep == -1 or keep > 0, "save_num_checkpoints_to_keep", "must be 1 or more, or -1 for all"),
-            (subset == -1 or subset > 0, "eval_subset_num_batches", "must be 1 or more, or -1 for all"),
-            (self.load_path or not self.load_weights_only, "load_weights_only", "needs load_path"),
-            (self.load_weights_only or not self.load_average, "load_average", "needs load_weights_only"),
-            (self.save_folder != "", "save_folder", "is empty; give a folder, or null to store nothing"),
-            *self._combinations(),
-        )
-        # Counts in tokens and epochs wait for the data; those in batches can be checked now.
+    def _check_consistency(self) -> Self:
+        raise_conflicts(self._top_level_conflicts() | self._model_conflicts() | self._parallelism_conflicts())
+        # Times in tokens and epochs have to wait for the data. Those in batches can be checked now.
         spans = [self.scheduler.t_warmup, getattr(self.scheduler, "t_decay", "0ba")]
         if self.max_duration.endswith("ba") and all(span.endswith(("ba", "dur")) for span in spans):
             self.phases(Clock(self, tokens_per_step=1, steps_per_epoch=1))
         return self
 
-    def _combinations(self) -> list[tuple[object, str, str]]:
-        """The few settings of different sections that do not go together."""
-        model, degree, heads = self.model, self.parallelism.expert_degree, getattr(self.objective, "heads", 1)
-        experts, spectral = model.moe.num_experts if model.moe else 1, "spectral" in model.mixers
-        unlearnable = self.objective.name == "flow_matching" and model.init.residual == "zero"
-        board = self.loggers.tensorboard
-        split, attends = self.parallelism.tensor_degree, set(model.mixers) != {"spectral"}
-        return [
-            (
-                not attends or model.kv_heads % split == 0,
-                "parallelism.tensor_degree",
-                f"must divide the {model.kv_heads} key-value heads",
-            ),
-            (self.compile is not True or not self.selective_would_break, "parallelism.recompute", SELECTIVE_BREAKS),
-            (
-                self.loss_kernel != "triton" or split == 1,
-                "loss_kernel",
-                "triton cannot split the vocabulary over ranks",
-            ),
-            (
-                self.save_folder or not self.callbacks.profiler,
-                "callbacks.profiler",
-                "needs a save_folder for its traces",
-            ),
-            (not board or board.log_dir or self.save_folder, "loggers.tensorboard", "needs a log_dir or a save_folder"),
-            (
-                not self.eval_tasks or self.objective.name != "flow_matching",
-                "eval_tasks",
-                "a flow gives no likelihood of an ending",
-            ),
-            (experts % degree == 0, "parallelism.expert_degree", f"{degree} does not divide model.moe.num_experts"),
-            (heads <= model.n_layers, "objective.heads", f"each takes one of the {model.n_layers} layers"),
-            (not (spectral and self.data.document_masking), "data.document_masking", "convolutions cross documents"),
-            (
-                not spectral or model.spectral.num_filters <= self.max_seq_len,
-                "model.spectral.num_filters",
-                "exceeds max_seq_len",
-            ),
-            (
-                not unlearnable,
-                "model.init.residual",
-                "flow matching's gates start at zero too, so no block would learn",
-            ),
-        ]
+    def _top_level_conflicts(self) -> dict[str, str]:
+        conflicts = {}
+        for key in ("save_num_checkpoints_to_keep", "eval_subset_num_batches"):
+            if getattr(self, key) < 1 and getattr(self, key) != -1:
+                conflicts[key] = "must be 1 or more, or -1 for all"
+        if self.load_weights_only and not self.load_path:
+            conflicts["load_weights_only"] = "needs load_path"
+        if self.load_average and not self.load_weights_only:
+            conflicts["load_average"] = "needs load_weights_only"
+        if self.save_folder == "":
+            conflicts["save_folder"] = "is empty; give a folder, or null to store nothing"
+        if self.callbacks.profiler and not self.save_folder:
+            conflicts["callbacks.profiler"] = "needs a save_folder for its traces"
+        tensorboard = self.loggers.tensorboard
+        if tensorboard and not tensorboard.log_dir and not self.save_folder:
+            conflicts["loggers.tensorboard"] = "needs a log_dir or a save_folder"
+        return conflicts
+
+    def _model_conflicts(self) -> dict[str, str]:
+        """Where the model does not fit the objective or the data."""
+        model = self.model
+        conflicts = {}
+        if self.objective.name == "flow_matching":
+            if self.eval_tasks:
+                conflicts["eval_tasks"] = "a flow gives no likelihood of an ending"
+            if model.init.residual == "zero":
+                conflicts["model.init.residual"] = "flow matching's gates start at zero too, so no block would learn"
+        if self.objective.name == "multi_token" and self.objective.heads > model.n_layers:
+            conflicts["objective.heads"] = f"each takes one of the {model.n_layers} layers"
+        if "spectral" in model.mixers:
+            if self.data.document_masking:
+                conflicts["data.document_masking"] = "convolutions cross documents"
+            if model.spectral.num_filters > self.max_seq_len:
+                conflicts["model.spectral.num_filters"] = "exceeds max_seq_len"
+        return conflicts
+
+    def _parallelism_conflicts(self) -> dict[str, str]:
+        """Where the layout does not fit the model or the kernels, whatever the number of ranks."""
+        model = self.model
+        tensor_degree = self.parallelism.tensor_degree
+        expert_degree = self.parallelism.expert_degree
+        has_attention = set(model.mixers) != {"spectral"}
+        num_experts = model.moe.num_experts if model.moe else 1
+        conflicts = {}
+        if has_attention and model.kv_heads % tensor_degree != 0:
+            conflicts["parallelism.tensor_degree"] = f"must divide the {model.kv_heads} key-value heads"
+        if num_experts % expert_degree != 0:
+            conflicts["parallelism.expert_degree"] = f"{expert_degree} does not divide model.moe.num_experts"
+        if self.compile is True and self.selective_would_break:
+            conflicts["parallelism.recompute"] = SELECTIVE_BREAKS
+        if self.loss_kernel == "triton" and tensor_degree > 1:
+            conflicts["loss_kernel"] = "triton cannot split the vocabulary over ranks"
+        return conflicts
 
     @property
     def selective_would_break(self) -> bool:
-        moe, parallel = self.model.moe, self.parallelism
-        breaks = moe is not None and (
-            parallel.expert_degree * parallel.tensor_degree > 1 or moe.backend == "megablocks"
-        )
-        return breaks and self.parallelism.recompute == "selective"
+        """Whether selective activation checkpointing would meet a graph break, which leaves a block uncompiled."""
+        if self.model.moe is None or self.parallelism.recompute != "selective":
+            return False
+        exchanges_tokens = self.parallelism.expert_degree > 1 or self.parallelism.tensor_degree > 1
+        return exchanges_tokens or self.model.moe.backend == "megablocks"
 
     def phases(self, clock: "Clock") -> tuple[int, int]:
-        """The steps of warm-up, and those of a final decay where the schedule has one."""
-        warmup, decay = clock.steps(self.scheduler.t_warmup), clock.steps(getattr(self.scheduler, "t_decay", "0ba"))
-        total = f"the run has {clock.total} steps"
-        require(
-            (warmup < clock.total or warmup == 1, "scheduler.t_warmup", f"takes {warmup} steps, and {total}"),
-            (
-                not decay or warmup >= clock.total or warmup + decay <= clock.total + 1,
-                "scheduler.t_decay",
-                f"overlaps the warm-up: {total}",
-            ),
-        )
+        """The steps of the warm-up, and those of the final decay where the schedule has one."""
+        warmup = clock.steps(self.scheduler.t_warmup)
+        decay = clock.steps(getattr(self.scheduler, "t_decay", "0ba"))
+        conflicts = {}
+        if warmup >= clock.total and warmup != 1:
+            conflicts["scheduler.t_warmup"] = f"takes {warmup} steps, and the run has {clock.total} steps"
+        if decay and warmup < clock.total and warmup + decay > clock.total + 1:
+            conflicts["scheduler.t_decay"] = f"overlaps the warm-up: the run has {clock.total} steps"
+        raise_conflicts(conflicts)
         return warmup, decay
 
-    def check_ranks(self, world: int, ranks_per_node: int) -> None:
+    def check_ranks(self, world_size: int, ranks_per_node: int) -> None:
         """Raise `Conflicts` if the run cannot be laid out on this many ranks."""
-        replicas, shards = self.parallelism.degrees(world, ranks_per_node)
-        batch, ranks, moe = self.global_train_batch_size, replicas * shards, self.model.moe
-        copy, spread = shards * self.parallelism.tensor_degree, self.parallelism.expert_degree > 1
-        even = not (moe and spread) or moe.num_experts * self.model.expert_size % copy == 0
-        require(
-            (batch % ranks == 0, "global_train_batch_size", f"{batch} rows do not divide among {ranks} ranks"),
-            (even, "parallelism.expert_degree", f"the experts' total width must divide among the {copy} shards"),
-        )
+        replicas, shards = self.parallelism.degrees(world_size, ranks_per_node)
+        data_parallel_size = replicas * shards
+        ranks_per_replica = shards * self.parallelism.tensor_degree
+        conflicts = {}
+        if self.global_train_batch_size % data_parallel_size != 0:
+            reason = f"{self.global_train_batch_size} sequences do not divide among {data_parallel_size} ranks"
+            conflicts["global_train_batch_size"] = reason
+        if self.model.moe and self.parallelism.expert_degree > 1:
+            total_width = self.model.moe.num_experts * self.model.expert_size
+            if total_width % ranks_per_replica != 0:
+                reason = f"the experts' total width must divide among the {ranks_per_replica} shards"
+                conflicts["parallelism.expert_degree"] = reason
+        raise_conflicts(conflicts)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from composer import Algorithm, Callback
 
-from llm.config.callbacks import CustomConfig
+from llm.config.custom import CustomConfig
 from llm.errors import UserError
 
 T = TypeVar("T", Callback, Algorithm)

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from dalsegno.config import Clock, RunConfig
-from dalsegno.config_file import refusing_conflicts
+from dalsegno.config_errors import conflicts_as_user_error
 from dalsegno.machine import DTYPES
 from dalsegno.sizing import USABLE, Sizing
 from llm.config.base import Conflicts
@@ -51,7 +51,7 @@ def describe_cluster(name: str, count: int, per_node: int, memory_gb: float | No
 
 
 def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
-    with refusing_conflicts():
+    with conflicts_as_user_error():
         config.check_ranks(cluster.count, cluster.per_node)
     config = config.model_copy(update={"model": config.model.model_copy(update={"vocab_size": _vocab_size(config)})})
     precision = ("amp_bf16" if cluster.gpu else "fp32") if config.precision == "auto" else config.precision

@@ -58,11 +58,12 @@ def run_and_exit(work: Callable[[], int], stop: StopRequest | None = None) -> No
 
 
 def _train(arguments: Sequence[str], stop: StopRequest, callbacks: Callable[[], Sequence[Any]]) -> int:
-    from dalsegno.config_file import load_config, refusing_conflicts
+    from dalsegno.config_errors import conflicts_as_user_error
+    from dalsegno.config_file import load_config
 
     config = load_config(arguments[0], arguments[1:])
     world = int(os.environ.get("WORLD_SIZE", 1))
-    with refusing_conflicts():
+    with conflicts_as_user_error():
         config.check_ranks(world, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
 
     from llm import compat

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dalsegno.config import Clock, RunConfig
-from dalsegno.config_file import refusing_conflicts
+from dalsegno.config_errors import conflicts_as_user_error
 from dalsegno.feeds import Data, build_data, open_sources
 from dalsegno.kernel_choice import choose_kernels, describe_kernels
 from dalsegno.machine import Machine, set_up
@@ -80,7 +80,7 @@ def build_setup(config: RunConfig) -> Setup:
     data = build_data(config, sources, objective, layout)
     rows = config.global_train_batch_size
     clock = Clock(config, rows * data.train.tokens_per_row, data.train.epoch_rows / rows)
-    with refusing_conflicts():
+    with conflicts_as_user_error():
         config.phases(clock)
     rate, origin = peak_flops(machine.device, machine.dtype)
     microbatch = _microbatch(config, machine, layout)

@@ -1,33 +1,10 @@
-# A trunk of three blocks, and three heads for the next three tokens.
-max_seq_len: 128
+# `tiny` with a trunk of three blocks, and three heads for the next three tokens.
+extends: tiny
 max_duration: 300ba
-global_train_batch_size: 16
 
 model:
-  d_model: 128
   n_layers: 6
-  n_heads: 2
-  activation: relu2
-  norm: layernorm
-  qk_norm: true
-  embedding_norm: true
-  init: {std: fan_in, embedding_std: 1.0, output_std: zero, residual: zero}
 
 objective: {name: multi_token, heads: 3}
-
-data:
-  path: python-stdlib
-  prepare: {tokenizer: "train:4096", val_fraction: 0.03}
-
-optimizer:
-  name: muon
-  lr: 0.02
-  momentum: 0.9
-  groups: {embedding: {lr: 0.3}, output: {lr: 0.008}}
-scheduler: {name: wsd, t_decay: 0.6dur}
-
-eval_first: true
-eval_interval: 200ba
-eval_subset_num_batches: 32
-console_log_interval: 50ba
-save_interval: 200ba
+callbacks:
+  averaging: {}

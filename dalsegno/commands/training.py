@@ -22,14 +22,18 @@ def train(
     master_addr: Annotated[str | None, Option(envvar="MASTER_ADDR", help="The address of node 0.")] = None,
     master_port: Annotated[int | None, Option(envvar="MASTER_PORT", help="A free port on node 0.")] = None,
 ) -> None:
-    """Train, or go on from the newest checkpoint. Exit code 75 means stopped and safe to run again."""
-    from dalsegno.config_file import load_config, refusing_conflicts
+    """Train, or resume from the newest checkpoint. Exit code 75 means stopped and safe to run again.
+
+    Every config key is in docs/config-reference.md, which `python -m dalsegno.config_reference` also prints.
+    """
+    from dalsegno.config_errors import conflicts_as_user_error
+    from dalsegno.config_file import load_config
     from dalsegno.launcher import LaunchConfig, launch, visible_gpus
 
     messages.configure_logging(quiet=True)  # rank 0 reads the config again, and says what there is to say
     settings = load_config(config, overrides or ())
     ranks = ranks or (1 if settings.device == "cpu" else max(visible_gpus(), 1))
-    with refusing_conflicts():
+    with conflicts_as_user_error():
         settings.check_ranks(nodes * ranks, ranks)
     placement = LaunchConfig(ranks, nodes, node_rank, master_addr, master_port)
     raise typer.Exit(launch([config, *(overrides or ())], placement, grace))

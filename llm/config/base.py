@@ -1,4 +1,4 @@
-"""The base of every config section, and the units that settings are written in."""
+"""The base class of every config section, and the units that settings are written in."""
 
 import re
 from fractions import Fraction
@@ -8,81 +8,118 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    """One section of a config: frozen, and with no unknown keys.
+
+    The docstring under each field is its description in the config reference.
+    """
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
 
     @model_validator(mode="before")
     @classmethod
-    def _no_bool_as_number(cls, values: Any) -> Any:
-        """Pydantic would take `true` for 1. In a list it is refused, like any value of the wrong type."""
+    def _refuse_bools_as_numbers(cls, values: Any) -> Any:
+        """Pydantic would read `true` as 1. Wrapped in a list, it is refused like any other value of a wrong type."""
         if not isinstance(values, dict):
             return values
-        wrong = [k for k, field in cls.model_fields.items() if "bool" not in str(field.annotation)]
-        return {key: [value] if isinstance(value, bool) and key in wrong else value for key, value in values.items()}
+        values = dict(values)
+        for key, field in cls.model_fields.items():
+            if isinstance(values.get(key), bool) and "bool" not in str(field.annotation):
+                values[key] = [values[key]]
+        return values
+
+    def is_default(self, key: str) -> bool:
+        return bool(getattr(self, key) == type(self).model_fields[key].default)
 
 
 class Conflicts(ValueError):
-    """Settings of one section that cannot hold together, as {key: reason}."""
+    """The error for settings that are each valid but do not fit together. `reasons` maps each key to what is wrong."""
 
     def __init__(self, reasons: dict[str, str]) -> None:
         super().__init__("; ".join(f"{key}: {reason}" for key, reason in reasons.items()))
         self.reasons = reasons
 
 
-def require(*checks: tuple[object, str, str]) -> None:
-    """Raise for every (condition, key, reason) whose condition fails, all at once."""
-    if reasons := {key: reason for holds, key, reason in checks if not holds}:
+def raise_conflicts(reasons: dict[str, str]) -> None:
+    """Raise `Conflicts` if there are any, so that the user sees all of them at once."""
+    if reasons:
         raise Conflicts(reasons)
 
 
 _NUMBER = r"\d[\d_]*(?:\.\d+)?(?:[eE]\+?\d+)?"
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_EXAMPLES = {"ba": "100ba (batches)", "tok": "2e9tok", "ep": "1ep", "dur": "0.1dur (of the run)", "s": "90s, 30m, 4h"}
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_UNIT_EXAMPLES = {
+    "ba": "100ba (batches)",
+    "tok": "2e9tok",
+    "ep": "1ep",
+    "dur": "0.1dur (of the run)",
+    "s": "90s, 30m, 4h",
+}
+_SIZE_EXPONENTS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def parse_time(text: str) -> tuple[Fraction, str]:
     """Split `100ba`, `2e9tok`, `1.5ep`, `0.1dur` or `1h30m` into amount and unit. Wall time comes in seconds."""
-    if match := re.fullmatch(rf"({_NUMBER}) ?(ba|tok|ep|dur)", text):
+    match = re.fullmatch(rf"({_NUMBER}) ?(ba|tok|ep|dur)", text)
+    if match:
         return Fraction(match[1].replace("_", "")), match[2]
-    if re.fullmatch(rf"(?:{_NUMBER}[smhd])+", text):
-        parts = re.findall(rf"({_NUMBER})([smhd])", text)
-        return Fraction(sum(Fraction(amount.replace("_", "")) * _SECONDS[unit] for amount, unit in parts)), "s"
-    raise ValueError(f"{text!r} is not a time")
+    if not re.fullmatch(rf"(?:{_NUMBER}[smhd])+", text):
+        raise ValueError(f"{text!r} is not a time")
+    total = Fraction(0)
+    for amount, unit in re.findall(rf"({_NUMBER})([smhd])", text):
+        total += Fraction(amount.replace("_", "")) * _SECONDS_PER_UNIT[unit]
+    return total, "s"
 
 
 def seconds(text: str) -> float:
-    return float(parse_time(text)[0])
+    """A wall time such as `1h30m`, in seconds."""
+    amount, _ = parse_time(text)
+    return float(amount)
 
 
-def _time_in(*units: str, zero: bool = False) -> BeforeValidator:
-    def check(value: Any) -> str:
+def _time_validator(*units: str, allow_zero: bool = False) -> BeforeValidator:
+    """A validator for a time that is written in one of these units."""
+
+    def validate(value: Any) -> str:
+        examples = ", ".join(_UNIT_EXAMPLES[unit] for unit in units)
+        wrong_unit = ValueError(f"{value!r} needs one of these units: {examples}")
         try:
             amount, unit = parse_time(str(value))
         except ValueError:
-            amount, unit = Fraction(0), ""
+            raise wrong_unit from None
         if unit not in units:
-            raise ValueError(f"{value!r} needs one of these units: {', '.join(_EXAMPLES[u] for u in units)}")
+            raise wrong_unit
         if unit == "ba" and amount.denominator != 1:
             raise ValueError(f"{value} is not a whole number of batches")
-        if amount == 0 and not zero:
+        if amount == 0 and not allow_zero:
             raise ValueError("must be more than zero")
         return str(value)
 
-    return BeforeValidator(check)
+    return BeforeValidator(validate)
 
 
-def _to_bytes(value: Any) -> Any:
+def _parse_size(value: Any) -> Any:
+    """Turn `500mb` or `32mib` into bytes. Anything but text is left to pydantic."""
     if not isinstance(value, str):
         return value
-    if match := re.fullmatch(rf"({_NUMBER}) ?([kmgt]?)(i?)b?", value.lower()):
-        return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
-    raise ValueError(f"{value!r} is not a size such as 500mb or 20gb")
+    match = re.fullmatch(rf"({_NUMBER}) ?([kmgt]?)(i?)b?", value.lower())
+    if not match:
+        raise ValueError(f"{value!r} is not a size such as 500mb or 20gb")
+    amount, prefix, binary = match.groups()
+    base = 1024 if binary else 1000
+    return int(float(amount) * base ** _SIZE_EXPONENTS[prefix])
 
 
-Duration = Annotated[str, _time_in("ba", "tok", "ep")]
-Interval = Annotated[str, _time_in("ba", "tok", "ep", "dur")]
-Span = Annotated[str, _time_in("ba", "tok", "ep", "dur", zero=True)]
-SaveInterval = Annotated[str, _time_in("ba", "tok", "ep", "dur", "s")]
-WallTime = Annotated[str, _time_in("s")]
-Bytes = Annotated[int, BeforeValidator(_to_bytes), Field(gt=0)]
+Duration = Annotated[str, _time_validator("ba", "tok", "ep")]
+Interval = Annotated[str, _time_validator("ba", "tok", "ep", "dur")]
+Span = Annotated[str, _time_validator("ba", "tok", "ep", "dur", allow_zero=True)]
+SaveInterval = Annotated[str, _time_validator("ba", "tok", "ep", "dur", "s")]
+WallTime = Annotated[str, _time_validator("s")]
+Bytes = Annotated[int, BeforeValidator(_parse_size), Field(gt=0)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(pattern=r"^[\w.+=-]+$")]

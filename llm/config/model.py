@@ -1,98 +1,174 @@
 """The `model` section."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from llm.config.base import Probability, Section, require
+from llm.config.base import Probability, Section, raise_conflicts
 
 Activation = Literal["swiglu", "gelu", "gelu_tanh", "relu2"]
 Mixer = Literal["attention", "window", "spectral"]
 
 
 class InitConfig(Section):
+    """The initial weights, which are drawn from normal distributions."""
+
     std: PositiveFloat | Literal["fan_in"] = 0.02
+    """The standard deviation of every matrix, or `fan_in` for 1/√(its inputs)."""
     embedding_std: PositiveFloat | None = None
+    """For the embedding; by default `std`."""
     output_std: PositiveFloat | Literal["zero"] | None = None
+    """For the output matrix, or `zero`; by default `std`."""
     residual: Literal["depth", "total_depth", "zero", "plain"] = "depth"
+    """Scales the projections into the residual stream: by 1/√(2(i+1)) in block i, by 1/√(2·layers), by 0 or by 1."""
 
 
 class MoEConfig(Section):
+    """Mixture-of-experts layers in place of dense feed-forward layers."""
+
     num_experts: Annotated[int, Field(ge=2)]
+    """Routed experts in each such layer."""
     top_k: PositiveInt
+    """How many of them each token is sent to."""
     hidden_size: PositiveInt | None = None
+    """The hidden width of one expert; by default the dense layer's."""
     activation: Activation | None = None
+    """The experts' activation; by default the model's."""
     every: PositiveInt = 1
+    """Put experts in blocks 0, k, 2k and so on."""
     layers: tuple[NonNegativeInt, ...] | None = None
+    """In place of `every`, a list of the blocks with experts."""
     shared_experts: NonNegativeInt = 0
+    """Further experts that every token passes through."""
     scores: Literal["softmax", "sigmoid"] = "softmax"
+    """How the router's logits become scores."""
     normalize: bool | None = None
+    """Scale the chosen experts' weights to sum to 1; by default, if `top_k` is more than 1."""
     jitter: Probability = 0.0
+    """In training, multiply the router's input by uniform noise between 1 - jitter and 1 + jitter."""
     capacity_factor: PositiveFloat | None = None
+    """If set, each expert serves ⌊factor·k·T/E⌋ of a microbatch's T tokens, in order, and drops the rest.
+
+    This holds in validation too, but not in cached generation. A capacity that rounds to 0 drops nothing.
+    """
     balance: Literal["per_sequence", "megablocks", "loss_free", "none"] = "per_sequence"
+    """Load balancing: an auxiliary loss for each sequence or over the microbatch, or a bias on the router's scores."""
     balance_weight: NonNegativeFloat = 0.1
+    """The weight of the auxiliary loss, which is a mean over layers as in MegaBlocks."""
     bias_step: PositiveFloat = 1e-3
+    """For `loss_free`: how far each expert's bias moves in a step."""
     z_loss: NonNegativeFloat = 0.0
+    """The weight of the router's z-loss, the squared log-sum-exp of its logits."""
     backend: Literal["auto", "sorted", "grouped", "megablocks"] = "auto"
+    """How the experts are computed: a matmul for each, torch's grouped matmul, or MegaBlocks' kernels."""
 
     def is_in(self, layer: int) -> bool:
-        return layer % self.every == 0 if self.layers is None else layer in self.layers
+        """Whether this block has experts."""
+        if self.layers is not None:
+            return layer in self.layers
+        return layer % self.every == 0
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        require(
-            (self.top_k <= self.num_experts, "top_k", f"is more than num_experts ({self.num_experts})"),
-            (self.layers is None or (self.layers and self.every == 1), "layers", "must name blocks, in place of every"),
-            (not (self.normalize and self.top_k == 1), "normalize", "with top_k 1 it leaves the router no gradient"),
-        )
+    def _check_consistency(self) -> Self:
+        conflicts = {}
+        if self.top_k > self.num_experts:
+            conflicts["top_k"] = f"is more than num_experts ({self.num_experts})"
+        if self.layers is not None and (not self.layers or self.every != 1):
+            conflicts["layers"] = "must name blocks, in place of every"
+        if self.normalize and self.top_k == 1:
+            conflicts["normalize"] = "with top_k 1 it leaves the router no gradient"
+        raise_conflicts(conflicts)
         return self
 
 
 class SpectralConfig(Section):
+    """The spectral transform unit (STU), for blocks whose mixer is `spectral`."""
+
     num_filters: PositiveInt = 24
+    """How many of the Hankel matrix's eigenvectors serve as convolution filters."""
     form: Literal["tensordot", "original", "full"] = "tensordot"
+    """A mix of filters for each channel and branch, one mix for both branches, or a matrix for each filter."""
     use_hankel_l: bool = False
+    """Use the matrix 8(1 + (-1)^s)/((s-1)(s+1)(s+3)) in place of 2/(s³ - s), for s = i + j. It has no minus branch."""
 
 
 class ModelConfig(Section):
+    """The architecture. The defaults are Llama's."""
+
     d_model: PositiveInt
+    """The width of the residual stream."""
     n_layers: PositiveInt
+    """The number of blocks."""
     n_heads: PositiveInt
+    """Attention heads."""
     n_kv_heads: PositiveInt | None = None
+    """Key-value heads, for grouped-query attention; by default `n_heads`."""
     head_dim: PositiveInt | None = None
+    """The width of a head; by default `d_model / n_heads`."""
     ffn_hidden_size: PositiveInt | None = None
+    """The feed-forward's hidden width; by default 4 · `d_model`, or for SwiGLU 8/3 · `d_model` rounded up to 64."""
     vocab_size: PositiveInt | None = None
+    """By default the tokenizer's. It may be larger."""
     pad_vocab_to: PositiveInt = 64
+    """Pad the embedding and output matrices to a multiple of this. The padding ids are never scored or sampled."""
     activation: Activation = "swiglu"
+    """The feed-forward's activation. Only `swiglu` is gated."""
     positions: Literal["rope", "alibi", "learned", "none"] = "rope"
+    """The positional encoding."""
     rope_theta: PositiveFloat = 10_000.0
+    """The base of RoPE's frequencies."""
     rope_layout: Literal["half", "interleaved"] = "half"
+    """Whether RoPE pairs the two halves of a head, or neighbouring channels."""
     alibi_scale: PositiveFloat = 1.0
+    """Multiplies ALiBi's slopes."""
     norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
+    """The normalisation before each layer and before the output."""
     norm_eps: PositiveFloat = 1e-5
+    """Its epsilon."""
     qk_norm: bool = False
+    """Normalise each head's queries and keys, before RoPE."""
     embedding_norm: bool = False
+    """Normalise the embedding."""
     bias: bool = False
+    """Biases in the blocks' linear layers and in LayerNorm."""
     qkv_bias: bool | None = None
+    """Biases on queries, keys and values; by default as `bias`."""
     ffn_bias: bool | None = None
+    """Biases in the feed-forward layers; by default as `bias`."""
     output_bias: bool = False
+    """A bias on the logits."""
     tie_embeddings: bool = False
+    """Use the embedding as the output matrix."""
     logit_soft_cap: PositiveFloat | None = None
+    """If set to c, logits become c·tanh(logit/c)."""
     dropout: Probability = 0.0
+    """Dropout on the embedding and on each layer's output."""
     attention_dropout: Probability = 0.0
+    """Dropout on the attention weights."""
     attention_soft_cap: PositiveFloat | None = None
+    """If set to c, attention scores become c·tanh(score/c), before ALiBi is added."""
     mixers: Annotated[tuple[Mixer, ...], Field(min_length=1)] = ("attention",)
+    """The token mixer of each block, as a pattern that repeats: full attention, sliding-window attention or an STU."""
     window_size: PositiveInt = 1024
+    """In a `window` layer, a query sees itself and this many keys before it."""
     spectral: SpectralConfig = SpectralConfig()
+    """The settings of `spectral` layers."""
     moe: MoEConfig | None = None
+    """Mixture-of-experts layers."""
     init: InitConfig = InitConfig()
+    """The initial weights."""
 
     def mixer(self, layer: int) -> Mixer:
+        """The token mixer of this block."""
         return self.mixers[layer % len(self.mixers)]
 
     @property
     def expert_size(self) -> int:
-        return (self.moe and self.moe.hidden_size) or self.ffn_size
+        """The hidden width of one expert."""
+        if self.moe and self.moe.hidden_size:
+            return self.moe.hidden_size
+        return self.ffn_size
 
     @property
     def kv_heads(self) -> int:
@@ -104,21 +180,28 @@ class ModelConfig(Section):
 
     @property
     def ffn_size(self) -> int:
+        """The hidden width of a dense feed-forward layer."""
         if self.ffn_hidden_size:
             return self.ffn_hidden_size
+        if self.activation != "swiglu":
+            return 4 * self.d_model
         # A gated layer has three matrices, so 8/3 of the width costs what 4 does without the gate.
-        return -(-8 * self.d_model // (3 * 64)) * 64 if self.activation == "swiglu" else 4 * self.d_model
+        return 64 * math.ceil(8 * self.d_model / (3 * 64))
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        rope, divides = self.positions == "rope", self.head_dim or self.d_model % self.n_heads == 0
-        last_moe = max((self.moe and self.moe.layers) or [0])
-        require(
-            (last_moe < self.n_layers, "moe.layers", f"blocks count from 0, and there are {self.n_layers}"),
-            (len(self.mixers) <= self.n_layers, "mixers", f"names more than the {self.n_layers} layers"),
-            (divides, "n_heads", f"{self.n_heads} does not divide d_model ({self.d_model})"),
-            (self.n_heads % self.kv_heads == 0, "n_kv_heads", f"must divide n_heads ({self.n_heads})"),
-            (not (rope and divides and self.head_size % 2), "head_dim", f"RoPE cannot pair up {self.head_size}"),
-            (not (self.tie_embeddings and self.init.output_std), "init.output_std", "a tied output has no own values"),
-        )
+    def _check_consistency(self) -> Self:
+        conflicts = {}
+        if self.moe and self.moe.layers and max(self.moe.layers) >= self.n_layers:
+            conflicts["moe.layers"] = f"blocks count from 0, and there are {self.n_layers}"
+        if len(self.mixers) > self.n_layers:
+            conflicts["mixers"] = f"names more than the {self.n_layers} layers"
+        if self.head_dim is None and self.d_model % self.n_heads != 0:
+            conflicts["n_heads"] = f"{self.n_heads} does not divide d_model ({self.d_model})"
+        elif self.positions == "rope" and self.head_size % 2 != 0:
+            conflicts["head_dim"] = f"RoPE cannot pair up {self.head_size} channels"
+        if self.n_heads % self.kv_heads != 0:
+            conflicts["n_kv_heads"] = f"must divide n_heads ({self.n_heads})"
+        if self.tie_embeddings and self.init.output_std:
+            conflicts["init.output_std"] = "has no effect, since tie_embeddings uses the embedding as the output matrix"
+        raise_conflicts(conflicts)
         return self

@@ -5,87 +5,132 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from llm.config.base import Name, Probability, Section, Span, require
+from llm.config.base import Name, Probability, Section, Span, raise_conflicts
 
+# What a parameter is for. It decides the parameter's optimizer group.
 Role = Literal["hidden", "embedding", "output", "router", "filter", "conditioning", "vector"]
+
+LearningRate = Annotated[PositiveFloat, Field(description="The peak learning rate.")]
+WeightDecay = Annotated[NonNegativeFloat, Field(description="Weight decay. Norm weights and biases have none.")]
+Epsilon = Annotated[PositiveFloat, Field(description="Adam's epsilon.")]
+Warmup = Annotated[Span, Field(description="The length of the linear warm-up.")]
+Floor = Annotated[float, Field(ge=0, le=1, description="The final learning rate, as a share of the peak.")]
 
 
 class GroupConfig(Section):
+    """A parameter group. Without a `pattern`, the group's name must be that of a role, such as `embedding`."""
+
     pattern: str | None = None
+    """A shell-style pattern of parameter names, such as `blocks.0.*`."""
     lr: NonNegativeFloat | None = None
+    """The group's peak learning rate."""
     weight_decay: NonNegativeFloat | None = None
+    """The group's weight decay."""
 
 
-class _Optimizer(Section):
+class BaseOptimizerConfig(Section):
+    """The settings that every optimizer has."""
+
     clip_norm: PositiveFloat | None = 1.0
+    """Clip the global gradient norm to this. `null` turns clipping off."""
     groups: dict[Name, GroupConfig | None] = Field(default_factory=dict)
+    """Parameter groups with settings of their own. Later groups win, and `null` removes one."""
 
     @model_validator(mode="after")
-    def _groups_choose_something(self) -> Self:
+    def _check_groups(self) -> Self:
         roles = typing.get_args(Role)
-        reason = f"needs a pattern, or the name of a role: {', '.join(roles)}"
-        require(*((not g or g.pattern or key in roles, f"groups.{key}", reason) for key, g in self.groups.items()))
+        conflicts = {}
+        for name, group in self.groups.items():
+            if group and not group.pattern and name not in roles:
+                conflicts[f"groups.{name}"] = f"needs a pattern, or the name of a role: {', '.join(roles)}"
+        raise_conflicts(conflicts)
         return self
 
 
-class AdamWConfig(_Optimizer):
+class AdamWConfig(BaseOptimizerConfig):
+    """AdamW."""
+
     name: Literal["adamw"] = "adamw"
-    lr: PositiveFloat = 3e-4
+    lr: LearningRate = 3e-4
     betas: tuple[Probability, Probability] = (0.9, 0.95)
-    eps: PositiveFloat = 1e-8
-    weight_decay: NonNegativeFloat = 0.1
+    """The decay rates of the two moments."""
+    eps: Epsilon = 1e-8
+    weight_decay: WeightDecay = 0.1
 
 
-class MuonConfig(_Optimizer):
+class MuonConfig(BaseOptimizerConfig):
+    """Muon for the hidden matrices, and AdamW for all other parameters."""
+
     name: Literal["muon"] = "muon"
-    lr: PositiveFloat = 0.02
+    lr: LearningRate = 0.02
     momentum: Probability = 0.95
+    """Muon's Nesterov momentum."""
     scale: Literal["shape", "adamw"] = "shape"
+    """Multiplies the update by √max(1, outputs/inputs), or by 0.2·√max(outputs, inputs) to give it AdamW's size."""
     adamw_lr: PositiveFloat | None = None
+    """The peak learning rate of the AdamW part; by default 3e-3, or `lr` with `scale: adamw`."""
     betas: tuple[Probability, Probability] = (0.9, 0.95)
-    eps: PositiveFloat = 1e-8
-    weight_decay: NonNegativeFloat = 0.0
+    """The decay rates of the AdamW part's two moments."""
+    eps: Epsilon = 1e-8
+    weight_decay: WeightDecay = 0.0
 
     @property
     def lr_of_adamw(self) -> float:
-        return self.adamw_lr or (self.lr if self.scale == "adamw" else 3e-3)
+        """`adamw_lr`, or its default."""
+        if self.adamw_lr is not None:
+            return self.adamw_lr
+        return self.lr if self.scale == "adamw" else 3e-3
 
 
-class ScheduleFreeConfig(_Optimizer):
+class ScheduleFreeConfig(BaseOptimizerConfig):
+    """Schedule-free AdamW. With it, the scheduler defaults to `constant`."""
+
     name: Literal["schedule_free"] = "schedule_free"
-    lr: PositiveFloat = 2.5e-3
+    lr: LearningRate = 2.5e-3
     betas: tuple[Annotated[float, Field(gt=0, lt=1)], Probability] = (0.9, 0.999)
-    eps: PositiveFloat = 1e-8
-    weight_decay: NonNegativeFloat = 0.0
+    """The interpolation towards the average, and the second moment's decay rate. They cannot change on resume."""
+    eps: Epsilon = 1e-8
+    weight_decay: WeightDecay = 0.0
 
 
-class SGDConfig(_Optimizer):
+class SGDConfig(BaseOptimizerConfig):
+    """Stochastic gradient descent."""
+
     name: Literal["sgd"] = "sgd"
-    lr: PositiveFloat = 0.1
+    lr: LearningRate = 0.1
     momentum: Probability = 0.0
-    weight_decay: NonNegativeFloat = 0.0
+    """Heavy-ball momentum."""
+    weight_decay: WeightDecay = 0.0
 
 
 OptimizerConfig = Annotated[AdamWConfig | MuonConfig | ScheduleFreeConfig | SGDConfig, Field(discriminator="name")]
 
 
 class ConstantConfig(Section):
+    """A constant learning rate after the warm-up."""
+
     name: Literal["constant"] = "constant"
-    t_warmup: Span = "0ba"
+    t_warmup: Warmup = "0ba"
 
 
 class DecayConfig(Section):
+    """A cosine or linear decay of the learning rate, from the end of the warm-up to the end of the run."""
+
     name: Literal["cosine", "linear"] = "cosine"
-    t_warmup: Span = "0ba"
-    alpha_f: Annotated[float, Field(ge=0, le=1)] = 0.1
+    t_warmup: Warmup = "0ba"
+    alpha_f: Floor = 0.1
 
 
 class WSDConfig(Section):
+    """Warmup-stable-decay: a constant learning rate, with a decay at the end of the run."""
+
     name: Literal["wsd"] = "wsd"
-    t_warmup: Span = "0ba"
+    t_warmup: Warmup = "0ba"
     t_decay: Span = "0.2dur"
+    """The length of the decay."""
     shape: Literal["linear", "sqrt"] = "linear"
-    alpha_f: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The shape of the decay."""
+    alpha_f: Floor = 0.0
 
 
 SchedulerConfig = Annotated[ConstantConfig | DecayConfig | WSDConfig, Field(discriminator="name")]

@@ -5,7 +5,9 @@ import pytest
 import yaml
 
 from dalsegno.config import RunConfig
-from dalsegno.config_file import key_paths, load_config, recipes
+from dalsegno.config_file import load_config, recipes
+from dalsegno.config_reference import render_reference
+from dalsegno.config_schema import key_paths
 from llm.errors import UserError
 from tests.harness import ROOT
 
@@ -116,10 +118,11 @@ def test_a_mistake_is_reported_before_torch_is_imported(entry):
     assert " torch" not in done.stderr and "Traceback" not in done.stderr
 
 
-def test_the_docs_name_every_key():
-    text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    names = {path.rpartition(".")[2] for path in key_paths()}
-    assert [name for name in sorted(names) if f"{name}`" not in text] == []
+def test_the_reference_is_up_to_date_and_names_every_key():
+    page = (ROOT / "docs/config-reference.md").read_text()
+    assert page == render_reference(), "run `make docs`"
+    keys = {path.rpartition(".")[2] for path in key_paths()}
+    assert [key for key in sorted(keys) if f"| `{key}` |" not in page] == []
 
 
 def test_a_key_of_another_optimizer_says_whose_it_is():

@@ -7,7 +7,8 @@ import shutil
 import pytest
 import torch
 
-from dalsegno.config_file import load_config, refusing_conflicts
+from dalsegno.config_errors import conflicts_as_user_error
+from dalsegno.config_file import load_config
 from llm.errors import UserError
 from tests.harness import ADAM, FSDP, TENSOR, assert_close, assert_identical
 from tests.hooks import At, rank, stop_after
@@ -95,7 +96,7 @@ def test_what_cannot_work_is_refused_with_the_reason(new_run):
         ([*moe, "parallelism.recompute=selective", "compile=true"], "selective cannot be compiled"),
         (TENSOR, "2 does not divide the 3 ranks"),
     ]:
-        with pytest.raises(UserError, match=reason), refusing_conflicts():
+        with pytest.raises(UserError, match=reason), conflicts_as_user_error():
             load_config(config, overrides).check_ranks(3, 3)
     assert (
         "model.pad_vocab_to a multiple of 2" in new_run(*TENSOR, "model.pad_vocab_to=1").train(ranks=2, code=2).output
