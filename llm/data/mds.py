@@ -1,10 +1,14 @@
-"""Writing and reading the MDS shards of token rows.
+"""Writes and decodes shards of token ids in Streaming's MDS format.
 
-Streaming's writer takes seconds to import and cannot resume. The tests hold this one to the same bytes.
-A shard is: the row count, each row's offset and the end (all uint32), the columns as JSON, then the rows.
+Streaming's own writer takes seconds to import and cannot resume. The tests hold this one to the same bytes.
+
+    shard:  number of rows | offset of each row, and of the end | column settings as JSON | rows
+    row:    size of each cell | cells, one for each column in alphabetical order
+    cell:   one byte: (number of dimensions << 2) + length code | length | values
+
+Numbers of rows, offsets and sizes are little-endian uint32. The length takes 2 ** (length code) bytes.
 """
 
-import io
 import itertools
 import json
 import shutil
@@ -18,110 +22,172 @@ import numpy as np
 from llm.stores import Store, retry
 from llm.stores.base import file_checksum
 
-HASH = "xxh3_128"
-PATIENCE = 60.0
-_SHAPE_TYPES = ("<B", "<H", "<I")
+MDS_VERSION = 2
+IGNORE_INDEX = -100  # in the `labels` column, a position that is left out of the loss
+UPLOAD_TIMEOUT = 60.0  # seconds for which a write is retried while the store is unavailable
+
+_HASH_ALGORITHM = "xxh3_128"
+_UINT32_SIZE = 4
+_HEADER_ALLOWANCE = 256  # bytes of a shard's size limit that are kept for its column settings
 
 
 def encode_row(columns: list[np.ndarray]) -> bytes:
-    """Each column's size, then for each its rank and the type of its length, its length, and its values."""
-    kind = (len(columns[0]) >= 2**8) + (len(columns[0]) >= 2**16)
-    head = bytes([1 << 2 | kind]) + struct.pack(_SHAPE_TYPES[kind], len(columns[0]))
-    cells = [head + column.tobytes() for column in columns]
-    return struct.pack(f"<{len(cells)}I", *map(len, cells)) + b"".join(cells)
+    """Encode one row, given a one-dimensional array for each column. All have the same length."""
+    cell_header = _cell_header(len(columns[0]))
+    cells = [cell_header + column.tobytes() for column in columns]
+    cell_sizes = [len(cell) for cell in cells]
+    return struct.pack(f"<{len(cells)}I", *cell_sizes) + b"".join(cells)
 
 
-def decode_row(shard: bytes, entry: dict[str, Any], row: int) -> dict[str, np.ndarray]:
-    start, _ = struct.unpack_from("<2I", shard, 4 + 4 * row)
-    sizes = struct.unpack_from(f"<{len(entry['column_names'])}I", shard, start)
-    at, columns = start + 4 * len(sizes), {}
-    for name, encoding, size in zip(entry["column_names"], entry["column_encodings"], sizes, strict=True):
-        cell, at = shard[at : at + size], at + size
-        if encoding == "bytes":
-            columns[name] = np.frombuffer(cell, np.int64)
-        else:
-            columns[name] = np.frombuffer(cell[1 + 2 ** (cell[0] % 4) :], encoding.removeprefix("ndarray:"))
-    return columns
+def _cell_header(length: int) -> bytes:
+    one_dimension = 1 << 2
+    if length < 2**8:
+        return struct.pack("<BB", one_dimension + 0, length)
+    if length < 2**16:
+        return struct.pack("<BH", one_dimension + 1, length)
+    return struct.pack("<BI", one_dimension + 2, length)
+
+
+def row_bytes(shard: bytes, row: int) -> bytes:
+    """Cut one encoded row out of a shard."""
+    start, end = struct.unpack_from("<2I", shard, _UINT32_SIZE * (1 + row))
+    return shard[start:end]
+
+
+def decode_tokens(row: bytes, entry: dict[str, Any]) -> np.ndarray:
+    """Decode the `tokens` column of a row that `encode_row` made. `entry` is the shard's entry in the index."""
+    num_columns = len(entry["column_names"])
+    column = entry["column_names"].index("tokens")
+    cell_sizes = struct.unpack_from(f"<{num_columns}I", row)
+    cell_start = _UINT32_SIZE * num_columns + sum(cell_sizes[:column])
+    cell = row[cell_start : cell_start + cell_sizes[column]]
+
+    length_code = cell[0] & 0b11
+    header_size = 1 + 2**length_code
+    dtype = entry["column_encodings"][column].removeprefix("ndarray:")
+    return np.frombuffer(cell[header_size:], dtype)
 
 
 class SplitWriter:
-    """Packs one split's tokens into rows and its rows into shards. The shards depend on the tokens alone."""
+    """Packs one split's tokens into rows of `seq_len`, and its rows into shards of up to `shard_size` bytes.
+
+    The shards depend on the tokens alone, not on how they were divided among the calls.
+    """
 
     def __init__(self, store: Store, folder: str, seq_len: int, dtype: np.dtype, shard_size: int) -> None:
-        self.store, self.folder, self.seq_len, self.dtype, self.shard_size = store, folder, seq_len, dtype, shard_size
-        self.shards: list[dict[str, Any]] = []
-        self.tokens = self.documents = 0
-        self.labelled = False
-        self._rest = np.empty(0, dtype)
-        self._sizes: list[int] = []
-        self._body = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
+        self.store = store
+        self.folder = folder
+        self.seq_len = seq_len
+        self.dtype = dtype
+        self.shard_size = shard_size
 
-    def add_tokens(self, ids: np.ndarray) -> None:
-        ids = np.concatenate([self._rest, ids])
-        whole = len(ids) - len(ids) % self.seq_len
-        for start in range(0, whole, self.seq_len):
-            self._add_row([ids[start : start + self.seq_len]])
-        self._rest = ids[whole:].copy()
+        self.shards: list[dict[str, Any]] = []  # the index entries of the shards stored so far
+        self.num_tokens = 0  # in finished rows
+        self.num_documents = 0  # counted by the caller
+        self.has_labels = False
+        self._partial_row = np.empty(0, dtype)
+        # The encoded rows of the next shard wait on disk, because a shard may be large.
+        self._pending_rows = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
+        self._pending_row_sizes: list[int] = []
 
-    def add_example(self, ids: np.ndarray, labels: np.ndarray) -> None:
-        self.labelled = True
-        self._add_row([labels, ids])
+    def add_tokens(self, token_ids: np.ndarray) -> None:
+        """Append tokens. A row that they leave unfilled is continued by the next call."""
+        token_ids = np.concatenate([self._partial_row, token_ids])
+        end_of_full_rows = len(token_ids) - len(token_ids) % self.seq_len
+        for start in range(0, end_of_full_rows, self.seq_len):
+            self._add_row([token_ids[start : start + self.seq_len]])
+        self._partial_row = token_ids[end_of_full_rows:].copy()
+
+    def add_example(self, token_ids: np.ndarray, labels: np.ndarray) -> None:
+        """Append one example as a row of its own."""
+        self.has_labels = True
+        self._add_row([labels, token_ids])
 
     def finish(self) -> None:
-        """Write what is left, the last row shorter than the others."""
-        if len(self._rest):
-            self._add_row([self._rest])
-            self._rest = self._rest[:0]
-        if self._sizes:
-            self._flush()
+        """Store the last shard. Its last row may be shorter than `seq_len`."""
+        if len(self._partial_row):
+            self._add_row([self._partial_row])
+            self._partial_row = np.empty(0, self.dtype)
+        if self._pending_row_sizes:
+            self._flush_shard()
 
     def close(self) -> None:
-        self._body.close()
+        self._pending_rows.close()
 
-    def state(self) -> tuple[dict[str, Any], bytes]:
-        """All that `restore` needs to go on from here."""
-        self._body.seek(0)
-        counts = {"shards": self.shards, "tokens": self.tokens, "documents": self.documents, "labelled": self.labelled}
-        return counts | {"rest": self._rest.tolist(), "sizes": self._sizes}, self._body.read()
-
-    def restore(self, state: dict[str, Any], body: bytes) -> None:
-        self.shards, self.tokens, self.documents = state["shards"], state["tokens"], state["documents"]
-        self.labelled, self._rest, self._sizes = state["labelled"], np.array(state["rest"], self.dtype), state["sizes"]
-        self._body.write(body)
-
-    def _config(self) -> dict[str, Any]:
-        columns = {"labels": "ndarray:int32"} if self.labelled else {}
-        columns["tokens"] = f"ndarray:{self.dtype.name}"
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resume needs besides `pending_rows`. The keys are part of the stored format."""
         return {
-            "column_encodings": list(columns.values()),
-            "column_names": list(columns),
-            "column_sizes": [None] * len(columns),
+            "shards": self.shards,
+            "tokens": self.num_tokens,
+            "documents": self.num_documents,
+            "labelled": self.has_labels,
+            "rest": self._partial_row.tolist(),
+            "sizes": self._pending_row_sizes,
+        }
+
+    def pending_rows(self) -> bytes:
+        """Return the encoded rows that are in no shard yet."""
+        self._pending_rows.seek(0)
+        return self._pending_rows.read()
+
+    def load_state_dict(self, state: dict[str, Any], pending_rows: bytes) -> None:
+        self.shards = state["shards"]
+        self.num_tokens = state["tokens"]
+        self.num_documents = state["documents"]
+        self.has_labels = state["labelled"]
+        self._partial_row = np.array(state["rest"], self.dtype)
+        self._pending_row_sizes = state["sizes"]
+        self._pending_rows.write(pending_rows)
+
+    def _column_settings(self) -> dict[str, Any]:
+        """Return the settings that stand both in each shard's header and in its index entry."""
+        encodings = {}
+        if self.has_labels:
+            encodings["labels"] = "ndarray:int32"
+        encodings["tokens"] = f"ndarray:{self.dtype.name}"
+        return {
+            "column_encodings": list(encodings.values()),
+            "column_names": list(encodings),
+            "column_sizes": [None] * len(encodings),
             "compression": None,
             "format": "mds",
-            "hashes": [HASH],
+            "hashes": [_HASH_ALGORITHM],
             "size_limit": self.shard_size,
-            "version": 2,
+            "version": MDS_VERSION,
         }
 
     def _add_row(self, columns: list[np.ndarray]) -> None:
-        row, headroom = encode_row(columns), 256
-        if self._sizes and headroom + 4 * len(self._sizes) + self._body.tell() + len(row) > self.shard_size:
-            self._flush()
-        self._body.write(row)
-        self._sizes.append(len(row))
-        self.tokens += len(columns[0])
+        row = encode_row(columns)
+        header_size = _HEADER_ALLOWANCE + _UINT32_SIZE * len(self._pending_row_sizes)
+        size_with_row = header_size + self._pending_rows.tell() + len(row)
+        if self._pending_row_sizes and size_with_row > self.shard_size:
+            self._flush_shard()
+        self._pending_rows.write(row)
+        self._pending_row_sizes.append(len(row))
+        self.num_tokens += len(columns[0])
 
-    def _flush(self) -> None:
-        name, config, rows = f"shard.{len(self.shards):05}.mds", json.dumps(self._config()).encode(), len(self._sizes)
-        offsets = itertools.accumulate(self._sizes, initial=4 * (rows + 2) + len(config))
+    def _shard_header(self) -> bytes:
+        num_rows = len(self._pending_row_sizes)
+        settings = json.dumps(self._column_settings()).encode()
+        num_integers = num_rows + 2  # the number of rows, their offsets, and the offset of the end
+        header_size = _UINT32_SIZE * num_integers + len(settings)
+        offsets = itertools.accumulate(self._pending_row_sizes, initial=header_size)
+        return struct.pack(f"<{num_integers}I", num_rows, *offsets) + settings
+
+    def _flush_shard(self) -> None:
+        """Store the pending rows as the next shard."""
+        name = f"shard.{len(self.shards):05}.mds"
         with tempfile.NamedTemporaryFile() as file:
-            file.write(struct.pack(f"<{rows + 2}I", rows, *offsets) + config)
-            self._body.seek(0, io.SEEK_SET)
-            shutil.copyfileobj(self._body, file)
+            path = Path(file.name)
+            file.write(self._shard_header())
+            self._pending_rows.seek(0)
+            shutil.copyfileobj(self._pending_rows, file)
             file.flush()
-            raw = {"basename": name, "bytes": file.tell(), "hashes": {HASH: file_checksum(Path(file.name))}}
-            retry(lambda: self.store.upload(f"{self.folder}/{name}", Path(file.name)), PATIENCE)
-        self.shards.append(self._config() | {"raw_data": raw, "samples": rows, "zip_data": None})
-        self._sizes = []
-        self._body.seek(0)
-        self._body.truncate()
+            raw_data = {"basename": name, "bytes": file.tell(), "hashes": {_HASH_ALGORITHM: file_checksum(path)}}
+            retry(lambda: self.store.upload(f"{self.folder}/{name}", path), UPLOAD_TIMEOUT)
+
+        num_rows = len(self._pending_row_sizes)
+        self.shards.append({**self._column_settings(), "raw_data": raw_data, "samples": num_rows, "zip_data": None})
+        self._pending_row_sizes = []
+        self._pending_rows.seek(0)
+        self._pending_rows.truncate()

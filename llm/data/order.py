@@ -1,12 +1,14 @@
-"""Which row stands at each place of a run's endless stream. It depends on the seed and the data, never on the ranks.
+"""The order of the training data: which sequence stands at each position of a run's endless stream.
 
-Each source passes over its rows again and again, in a new order each time. A batch may straddle the end of a
-pass, so no row is dropped or repeated to make the numbers fit.
+It depends on the seed and the data, never on the number of ranks. Each source passes over its sequences again and
+again, in a new order each time. A batch may straddle the end of a pass, so no sequence is dropped or repeated to make
+the numbers fit. Stored runs resume in this order, so it must never change.
 """
 
 import threading
 import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from streaming.base.shuffle import get_shuffle
@@ -14,49 +16,88 @@ from streaming.base.shuffle import get_shuffle
 from llm.config.data import DataConfig
 
 
+class Draw(NamedTuple):
+    """One position of the stream: the source that fills it, and how many positions that source has filled before."""
+
+    source_index: int
+    draw_index: int
+
+
+class ShuffledSequence(NamedTuple):
+    """A sequence of one source, and the canonical node that the shuffle gave it to."""
+
+    sequence_index: int
+    canonical_node: int
+
+
 class SourceOrder:
-    """Streaming's shuffle deals the shards into a fixed number of runs. We take from each run in turn."""
+    """The shuffled order of one source.
+
+    Streaming's `py1e` shuffle deals the shards out to a fixed number of "canonical nodes", and shuffles within each.
+    We take one sequence from each canonical node in turn.
+    """
 
     def __init__(self, shard_sizes: np.ndarray, config: DataConfig, seed: int) -> None:
-        self.shard_sizes, self.config, self.seed = shard_sizes, config, seed
-        self.count = int(shard_sizes.sum())
-        self.runs = min(config.num_canonical_nodes, self.count)
-        self._starts = np.arange(self.runs + 1) * self.count // self.runs
-        self._longer = np.flatnonzero(np.diff(self._starts) > self.count // self.runs)
-        self._passes: dict[int, np.ndarray] = {}
+        self.shard_sizes = shard_sizes  # in sequences
+        self.config = config
+        self.seed = seed
+        self.num_sequences = int(shard_sizes.sum())
+        self.num_nodes = min(config.num_canonical_nodes, self.num_sequences)
+        # A pass's permutation lists the nodes one after another. Their sizes differ by one at most.
+        self._node_offsets = np.arange(self.num_nodes + 1) * self.num_sequences // self.num_nodes
+        self._min_node_size = self.num_sequences // self.num_nodes
+        self._larger_nodes = np.flatnonzero(np.diff(self._node_offsets) > self._min_node_size)
+        self._permutations: dict[int, np.ndarray] = {}  # by pass
         self._lock = threading.Lock()
 
-    def row(self, draw: int) -> tuple[int, int]:
-        """The row of the source's n-th draw, and the run it comes from."""
-        number, at = divmod(draw, self.count)
+    def sequence_at(self, draw_index: int) -> ShuffledSequence:
+        """Return the sequence that this source gives at its n-th draw, counted over all passes."""
+        pass_index, index_in_pass = divmod(draw_index, self.num_sequences)
         if not self.config.shuffle:
-            return at, 0
-        depth, run = divmod(at, self.runs)
-        if depth == self.count // self.runs:
-            run = int(self._longer[run])
-        return int(self._shuffled(number)[self._starts[run] + depth]), run
+            return ShuffledSequence(index_in_pass, canonical_node=0)
+        index_in_node, node = divmod(index_in_pass, self.num_nodes)
+        if index_in_node == self._min_node_size:  # in the last round, only the larger nodes have a sequence left
+            node = int(self._larger_nodes[node])
+        permutation = self._permutation(pass_index)
+        return ShuffledSequence(int(permutation[self._node_offsets[node] + index_in_node]), node)
 
-    def _shuffled(self, number: int) -> np.ndarray:
+    def _permutation(self, pass_index: int) -> np.ndarray:
+        """Return one pass's shuffle. Those of the adjacent passes stay cached, for batches that straddle two."""
         with self._lock:
-            if number not in self._passes:
-                self._passes = {n: rows for n, rows in self._passes.items() if abs(n - number) == 1}
-                block = self.config.shuffle_block_size
-                with warnings.catch_warnings(action="ignore"):  # that small blocks shuffle less, as was asked
-                    self._passes[number] = get_shuffle("py1e", self.shard_sizes, self.runs, self.seed, number, block)
-            return self._passes[number]
+            if pass_index not in self._permutations:
+                for cached_pass in list(self._permutations):
+                    if abs(cached_pass - pass_index) > 1:
+                        del self._permutations[cached_pass]
+                # Streaming warns that small blocks shuffle less well, but the block size is the user's choice.
+                with warnings.catch_warnings(action="ignore"):
+                    self._permutations[pass_index] = get_shuffle(
+                        "py1e", self.shard_sizes, self.num_nodes, self.seed, pass_index, self.config.shuffle_block_size
+                    )
+            return self._permutations[pass_index]
 
 
-def mixture(shares: Sequence[float], start: int, count: int) -> list[tuple[int, int]]:
-    """(source, its n-th draw) at `count` places from `start`, for sources with these shares of the rows.
+def mixture(shares: Sequence[float], start: int, count: int) -> list[Draw]:
+    """Interleave the sources: return the draws at `count` positions from `start`. `shares` sum to 1.
 
-    A source's n-th draw falls due at time (n + 1/2) / share, and draws are taken as they fall due. So every
-    stretch of the stream holds each source's share to within a row or two, and any place is found directly.
+    A source's n-th draw is due at time (n + 1/2) / share, and draws are taken as they come due. So every stretch of
+    the stream holds each source's share to within a sequence or two, and a position is found without replaying the
+    stream up to it.
     """
+    # A draw's position is near its due time but not equal to it, so a margin is scheduled on both sides.
     margin = 2 * len(shares)
-    taken = [int(max(start - margin, 0) * share + 0.5) for share in shares]
-    due = sorted(
-        ((draw + 0.5) / share, source, draw)
-        for source, (share, first) in enumerate(zip(shares, taken, strict=True))
-        for draw in range(first, first + int((count + 2 * margin) * share) + 2)
-    )
-    return [(source, draw) for _, source, draw in due[start - sum(taken) :][:count]]
+    window_start = max(start - margin, 0)
+    window_length = count + 2 * margin
+
+    num_draws_before_window = 0
+    schedule = []
+    for source_index, share in enumerate(shares):
+        first_draw = int(window_start * share + 0.5)
+        num_draws = int(window_length * share) + 2
+        num_draws_before_window += first_draw
+        for draw_index in range(first_draw, first_draw + num_draws):
+            due_time = (draw_index + 0.5) / share
+            schedule.append((due_time, Draw(source_index, draw_index)))
+    schedule.sort()
+
+    offset = start - num_draws_before_window
+    return [draw for _, draw in schedule[offset : offset + count]]

@@ -1,8 +1,8 @@
-"""What a reader yields, and which of a record's fields hold it."""
+"""The records that readers yield, and the choice of which fields of a JSON object or table row hold the content."""
 
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -10,115 +10,198 @@ from llm.config.data import PrepareConfig
 from llm.errors import UserError
 
 log = logging.getLogger("dalsegno")
-SAMPLE_ROWS = 32  # from which the fields are chosen
-_TEXT_NAMES = ("content", "contents", "document", "body", "raw_content", "article", "code", "story")
+
+NUM_SAMPLE_ROWS = 32  # the fields are chosen from this many rows at the start of a file
+_USUAL_TEXT_FIELDS = ("content", "contents", "document", "body", "raw_content", "article", "code", "story")
 _NEVER_TEXT = ("id", "uuid", "url", "source", "title", "date", "timestamp", "language", "lang", "label", "prompt")
 
 
-class Pair(NamedTuple):
+class PromptResponse(NamedTuple):
+    """A prompt, which is left out of the loss, and the response to it."""
+
     prompt: str
     response: str
 
 
-class Example(NamedTuple):
-    """One row as it is stored. Labels are aligned with the ids, and -100 where not scored."""
+class LabeledExample(NamedTuple):
+    """Token ids with labels of their own. The labels are not shifted, and are -100 where there is no loss."""
 
-    ids: np.ndarray
+    token_ids: np.ndarray
     labels: np.ndarray
 
 
-class Bad(NamedTuple):
+class BadRecord(NamedTuple):
+    """A record that cannot be used. It is yielded and not raised, so that `--skip-bad-records` can read on."""
+
     reason: str
 
 
-def too_long(limit: int) -> Bad:
-    return Bad(f"the record is over the limit of {limit:,} bytes (split it, or raise --max-record-size)")
+# A plain array holds token ids that already include their special tokens.
+Content = str | PromptResponse | LabeledExample | np.ndarray | BadRecord
 
 
-# A bare array is a stretch of tokens that already has its special ones.
-Content = str | Pair | Example | np.ndarray | Bad
-Record = tuple[str, Content]  # where in the file, such as "line 7", and what
+class Record(NamedTuple):
+    """One document or example of an input file."""
+
+    location: str  # within the file, such as "line 7"
+    content: Content
 
 
-class Fields(NamedTuple):
-    kind: str  # text, pair or ids
-    names: tuple[str, ...]
+class RawRow(NamedTuple):
+    """A JSON value or a table row with all its fields, before the content is picked out of it."""
 
-    def content(self, row: Any) -> Content:
-        if isinstance(row, Bad):
+    location: str
+    value: Any  # usually a dict; a BadRecord if it could not be parsed
+
+
+def record_too_long(max_size: int) -> BadRecord:
+    return BadRecord(f"the record is over the limit of {max_size:,} bytes (split it, or raise --max-record-size)")
+
+
+def checked_text(text: str) -> str | BadRecord:
+    """Return the text, or a BadRecord if it holds bytes that could not be decoded.
+
+    Readers keep such bytes as lone surrogates, so that they can be reported here with their line.
+    """
+    if text.isascii():
+        return text
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        preceding_text = ascii(text[max(error.start - 20, 0) : error.start])
+        return BadRecord(f"the text after {preceding_text} is not valid UTF-8 (for another encoding, give --encoding)")
+    return text
+
+
+class ContentFields(NamedTuple):
+    """The fields that hold the content of a file's rows."""
+
+    kind: Literal["text", "prompt_response", "token_ids"]
+    names: tuple[str, ...]  # (text,), (prompt, response), (token ids,) or (token ids, labels)
+
+    def extract(self, row: Any) -> Content:
+        """Pick the content out of one row."""
+        if isinstance(row, BadRecord):
             return row
         if isinstance(row, str) and self.kind == "text":
             return checked_text(row)
         if not isinstance(row, dict):
-            return Bad(f"expected an object with the field {self.names[0]!r}, got {type(row).__name__}")
+            return BadRecord(f"expected an object with the field {self.names[0]!r}, got {type(row).__name__}")
+
+        expected_type = list if self.kind == "token_ids" else str
+        values = []
         for name in self.names:
-            if row.get(name) is None:
-                return Bad(f"the field {name!r} is {'null' if name in row else 'missing'}")
-            if not isinstance(row[name], list if self.kind == "ids" else str):
-                return Bad(f"the field {name!r} holds {type(row[name]).__name__}")
-        values = [row[name] for name in self.names]
-        if self.kind == "ids":
-            return _ids(values)
-        texts = [checked_text(value) for value in values]
-        return next((text for text in texts if isinstance(text, Bad)), None) or (
-            Pair(*values) if self.kind == "pair" else values[0]
-        )
+            if name not in row:
+                return BadRecord(f"the field {name!r} is missing")
+            if row[name] is None:
+                return BadRecord(f"the field {name!r} is null")
+            if not isinstance(row[name], expected_type):
+                return BadRecord(f"the field {name!r} holds {type(row[name]).__name__}")
+            values.append(row[name])
+
+        if self.kind == "token_ids":
+            return _from_token_lists(values)
+        for value in values:
+            text = checked_text(value)
+            if isinstance(text, BadRecord):
+                return text
+        if self.kind == "prompt_response":
+            return PromptResponse(*values)
+        return values[0]
 
 
-def checked_text(text: str) -> str | Bad:
-    """Readers keep undecodable bytes as lone surrogates, so that they are reported with their line."""
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            near = ascii(text[max(error.start - 20, 0) : error.start])
-            return Bad(f"the text after {near} is not valid UTF-8 (for another encoding, give --encoding)")
-    return text
-
-
-def _ids(lists: list[list[Any]]) -> Content:
-    if not all(type(value) is int and abs(value) < 2**31 for values in lists for value in values):
-        return Bad("ids and labels must be integers of 32 bits")
+def _from_token_lists(lists: list[list[Any]]) -> Content:
+    """Convert a list of token ids, and the list of labels if one follows it, to arrays."""
+    for values in lists:
+        if not all(type(value) is int and abs(value) < 2**31 for value in values):
+            return BadRecord("token ids and labels must be integers of 32 bits")
+    token_ids = np.array(lists[0], np.int64)
     if len(lists) == 1:
-        return np.array(lists[0], np.int64)
-    if len(lists[0]) != len(lists[1]):
-        return Bad(f"there are {len(lists[0])} ids and {len(lists[1])} labels")
-    return Example(np.array(lists[0], np.int64), np.array(lists[1], np.int64))
+        return token_ids
+    labels = np.array(lists[1], np.int64)
+    if len(token_ids) != len(labels):
+        return BadRecord(f"there are {len(token_ids)} token ids and {len(labels)} labels")
+    return LabeledExample(token_ids, labels)
 
 
-def choose_fields(sample: Sequence[Any], config: PrepareConfig, file: str, any_name: bool = True) -> Fields:
-    """Decide from a file's first rows. With `any_name`, a lone text field is taken whatever it is called."""
-    rows = [row for row in sample if isinstance(row, dict)]
+def choose_fields(
+    first_rows: Sequence[Any], config: PrepareConfig, file_name: str, is_csv: bool = False
+) -> ContentFields:
+    """Decide from a file's first rows which fields hold the content, or refuse if that is not clear.
+
+    The user's options come first, then the standard names, then the only field that could hold text.
+    """
+    rows = [row for row in first_rows if isinstance(row, dict)]
     if not rows:
-        return Fields("text", (config.text_field or "text",))
+        return ContentFields("text", (config.text_field or "text",))
     names = list(dict.fromkeys(name for row in rows for name in row))
 
-    def find(wanted: str) -> str | None:
-        alike = [name for name in names if name.strip().lower() == wanted.lower()]
-        return wanted if wanted in names else alike[0] if len(alike) == 1 else None
+    def refusal(problem: str) -> UserError:
+        listing = ", ".join(repr(name[:40]) for name in names[:20])
+        message = f"{file_name} {problem}. Its fields are {listing}; choose one with --text-field."
+        if is_csv:
+            message += " The first row must be the header."
+        return UserError(message)
 
-    def refuse(problem: str) -> UserError:
-        shown = ", ".join(repr(name[:40]) for name in names[:20])
-        header = "" if any_name else " The first row must be the header."
-        return UserError(f"{file} {problem}. Its fields are {shown}; choose one with --text-field.{header}")
+    requested_names = [name for name in (config.text_field, config.prompt_field, config.response_field) if name]
+    if requested_names:
+        matching_names = []
+        for requested_name in requested_names:
+            name = _find_field(names, requested_name)
+            if not name:
+                raise refusal(f"has no field {requested_name!r}")
+            matching_names.append(name)
+        return ContentFields("text" if config.text_field else "prompt_response", tuple(matching_names))
 
-    if asked := [name for name in (config.text_field, config.prompt_field, config.response_field) if name]:
-        if missing := [name for name in asked if not find(name)]:
-            raise refuse(f"has no field {missing[0]!r}")
-        return Fields("text" if config.text_field else "pair", tuple(find(name) or name for name in asked))
-    options = []
-    if text := find("text"):
-        options.append(Fields("text", (text,)))
-    if (prompt := find("prompt")) and (response := find("response") or find("completion")):
-        options.append(Fields("pair", (prompt, response)))
-    if ids := find("input_ids"):
-        options.append(Fields("ids", (ids, labels) if (labels := find("labels")) else (ids,)))
-    if len(options) == 1:
-        return options[0]
-    strings = [name for name in names if any(isinstance(row.get(name), str) for row in rows)]
-    known = [name for name in strings if name.strip().lower() in _TEXT_NAMES]
-    candidates = known or [name for name in strings if any_name and name.strip().lower() not in _NEVER_TEXT]
-    if options or len(candidates) != 1:
-        raise refuse("has several fields that could hold the text" if options or candidates else "has no text field")
-    log.info(f"{file}: reading the text from {candidates[0]!r}.")
-    return Fields("text", (candidates[0],))
+    standard_fields = _standard_fields(names)
+    if len(standard_fields) == 1:
+        return standard_fields[0]
+
+    candidates = _text_candidates(rows, names, is_csv)
+    if standard_fields or len(candidates) > 1:
+        raise refusal("has several fields that could hold the text")
+    if not candidates:
+        raise refusal("has no text field")
+    log.info(f"{file_name}: reading the text from {candidates[0]!r}.")
+    return ContentFields("text", (candidates[0],))
+
+
+def _find_field(names: list[str], name: str) -> str | None:
+    """Return `name`, or else the one field that differs from it only in letter case and surrounding spaces."""
+    if name in names:
+        return name
+    matches = [candidate for candidate in names if candidate.strip().lower() == name.lower()]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _standard_fields(names: list[str]) -> list[ContentFields]:
+    """List each way to read the rows by standard names: `text`, `prompt` with `response`, and `input_ids`."""
+    choices = []
+    text = _find_field(names, "text")
+    if text:
+        choices.append(ContentFields("text", (text,)))
+
+    prompt = _find_field(names, "prompt")
+    response = _find_field(names, "response") or _find_field(names, "completion")
+    if prompt and response:
+        choices.append(ContentFields("prompt_response", (prompt, response)))
+
+    token_ids = _find_field(names, "input_ids")
+    labels = _find_field(names, "labels")
+    if token_ids and labels:
+        choices.append(ContentFields("token_ids", (token_ids, labels)))
+    elif token_ids:
+        choices.append(ContentFields("token_ids", (token_ids,)))
+    return choices
+
+
+def _text_candidates(rows: list[dict[str, Any]], names: list[str], is_csv: bool) -> list[str]:
+    """List the fields that could hold the text.
+
+    In a CSV only the usual names count: an unknown one may be the first document of a file without a header.
+    """
+    string_fields = [name for name in names if any(isinstance(row.get(name), str) for row in rows)]
+    usual_fields = [name for name in string_fields if name.strip().lower() in _USUAL_TEXT_FIELDS]
+    if usual_fields or is_csv:
+        return usual_fields
+    return [name for name in string_fields if name.strip().lower() not in _NEVER_TEXT]

@@ -1,17 +1,19 @@
-"""From the `data` section to splits that are ready to read and known to fit together."""
+"""Opens the sources that the `data` section names, prepares raw ones, and checks that all share a tokenizer."""
 
 import glob
 import logging
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from filelock import FileLock
 
 from llm.config.data import DataConfig, PrepareConfig
-from llm.data.dataset import Split, open_dataset
-from llm.data.inputs import NoInput
-from llm.data.job import Job
+from llm.data.index import INDEX_FILE
+from llm.data.dataset import PreparedDataset, Split, open_dataset
+from llm.data.inputs import InputNotFound
+from llm.data.job import PrepareJob
 from llm.data.prepare import prepare
 from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.errors import UserError
@@ -20,91 +22,162 @@ from llm.stores import cache_root
 log = logging.getLogger("dalsegno")
 
 
+class DocumentDelimiters(NamedTuple):
+    """The token ids that end and that start each document. None where the data has no such token."""
+
+    eos_id: int | None
+    bos_id: int | None
+
+
 @dataclass(frozen=True)
 class Sources:
+    """A run's training and validation splits by name, and the tokenizer that they share."""
+
     train: dict[str, Split]
     validation: dict[str, Split]
     tokenizer: Tokenizer
 
-    def document_marks(self) -> tuple[int | None, int | None]:
-        """The ids that end and that start a document, where all splits have them."""
-        about = [split.description or {"eos": True} for split in (*self.train.values(), *self.validation.values())]
-        eos, bos = (all(own.get(kind) for own in about) for kind in ("eos", "bos"))
-        return self.tokenizer.eos_id if eos else None, self.tokenizer.bos_id if bos else None
+    def document_delimiters(self) -> DocumentDelimiters:
+        """Return the delimiters that every split has. Another tool's shards are taken to have EOS and no BOS."""
+        splits = [*self.train.values(), *self.validation.values()]
+        descriptions = [split.description or {"eos": True} for split in splits]
+        all_have_eos = all(description.get("eos") for description in descriptions)
+        all_have_bos = all(description.get("bos") for description in descriptions)
+        return DocumentDelimiters(
+            eos_id=self.tokenizer.eos_id if all_have_eos else None,
+            bos_id=self.tokenizer.bos_id if all_have_bos else None,
+        )
 
 
-def find_sources(config: DataConfig, seq_len: int, of_model: Callable[[], Tokenizer] | None = None) -> Sources:
-    """Open each source, preparing raw ones into the cache first.
+def find_sources(
+    config: DataConfig, seq_len: int, load_model_tokenizer: Callable[[], Tokenizer] | None = None
+) -> Sources:
+    """Open each source, preparing raw files into the cache first.
 
-    `of_model` gives the tokenizer of weights that exist already. It is asked only if the data names none.
+    `load_model_tokenizer` gives the tokenizer of existing weights. It is called only if the data names none.
     """
-    sources = config.named_sources
-    paths = dict.fromkeys([*(source.path for source in sources.values()), *(config.validation or {}).values()])
-    prepared = {path: _open(path) for path in paths}
-    # Every tokenizer in play, with where it was found. Raw files take the first unless they name their own.
-    known = [("data.tokenizer", load_tokenizer(config.tokenizer))] if config.tokenizer else []
-    known += [(path, t) for path, found in prepared.items() if found and (t := found[0].tokenizer())]
-
-    def splits(path: str, settings: PrepareConfig) -> tuple[Split, Split | None]:
-        if found := prepared[path]:
-            return found
-        inherit = settings.tokenizer is None or settings.tokenizer.startswith("train:")
-        if inherit and of_model and not known:
-            known.append(("the model", of_model()))
-        job = Job([path], seq_len, settings, tokenizer=known[0][1] if inherit and known else None)
-        try:
-            found = _prepare_cached(job)
-        except NoInput:
-            raise UserError(_missing(path, config, settings, seq_len)) from None
-        known.extend((path, t) for t in [found[0].tokenizer()] if t)
-        return found
-
-    train, validation = {}, {}
-    for name, source in sources.items():
-        train[name], held_out = splits(source.path, source.prepare or config.prepare)
-        if held_out and config.validation is None:
-            validation[name] = held_out
+    opener = _SourceOpener(config, seq_len, load_model_tokenizer)
+    train = {}
+    validation = {}
+    for name, source in config.named_sources.items():
+        dataset = opener.open(source.path, source.prepare or config.prepare)
+        train[name] = dataset.train
+        if dataset.val is not None and config.validation is None:
+            validation[name] = dataset.val
     for name, path in (config.validation or {}).items():
-        whole, held_out = splits(path, config.prepare.model_copy(update={"val_fraction": 0.0}))
-        validation[name] = held_out or whole
-    if not known and of_model:
-        known.append(("the model", of_model()))
-        log.warning(f"The data does not record its tokenizer, and is read as having the model's: {known[0][1]}.")
-    if not known:
-        first = next(iter(train.values())).store.url
-        raise UserError(f"{first} does not record its tokenizer. Name the one that made it: data.tokenizer=NAME")
-    for origin, tokenizer in known:
-        if tokenizer.fingerprint != known[0][1].fingerprint:
+        # A raw validation set is not split again: all of it lands in `train`.
+        dataset = opener.open(path, config.prepare.model_copy(update={"val_fraction": 0.0}))
+        validation[name] = dataset.val or dataset.train
+
+    first_split = next(iter(train.values()))
+    sources = Sources(train, validation, opener.shared_tokenizer(first_split))
+    sources.tokenizer.leads_with_bos = sources.document_delimiters().bos_id is not None
+    return sources
+
+
+class _NamedTokenizer(NamedTuple):
+    """A tokenizer, and for messages the setting or the data set that it comes from."""
+
+    origin: str
+    tokenizer: Tokenizer
+
+
+class _SourceOpener:
+    """Opens sources and collects their tokenizers. Raw files take the first of those, unless they name their own."""
+
+    def __init__(self, config: DataConfig, seq_len: int, load_model_tokenizer: Callable[[], Tokenizer] | None) -> None:
+        self._config = config
+        self._seq_len = seq_len
+        self._load_model_tokenizer = load_model_tokenizer
+
+        paths = [source.path for source in config.named_sources.values()]
+        paths.extend((config.validation or {}).values())
+        self._prepared: dict[str, PreparedDataset] = {}
+        for path in dict.fromkeys(paths):
+            is_always_raw = path.startswith("hf://") or glob.has_magic(path)
+            dataset = None if is_always_raw else open_dataset(path)
+            if dataset is not None:
+                self._prepared[path] = dataset
+
+        self._tokenizers: list[_NamedTokenizer] = []
+        if config.tokenizer:
+            self._tokenizers.append(_NamedTokenizer("data.tokenizer", load_tokenizer(config.tokenizer)))
+        for path, dataset in self._prepared.items():
+            self._collect_tokenizer(path, dataset)
+
+    def open(self, path: str, settings: PrepareConfig) -> PreparedDataset:
+        """Return the data set at `path`, or the one that `settings` make of the raw files there."""
+        if path in self._prepared:
+            return self._prepared[path]
+        tokenizer = None
+        if settings.tokenizer is None or settings.tokenizer.startswith("train:"):
+            tokenizer = self._first_tokenizer()
+        try:
+            dataset = _prepare_into_cache(PrepareJob([path], self._seq_len, settings, tokenizer=tokenizer))
+        except InputNotFound:
+            command = _prepare_command(path, self._config, settings, self._seq_len)
+            raise UserError(f"There is no data at {path}. Prepare it with:\n  {command}") from None
+        self._collect_tokenizer(path, dataset)
+        return dataset
+
+    def shared_tokenizer(self, first_split: Split) -> Tokenizer:
+        """Return the one tokenizer of all that was opened. Refuses if there is none, or more than one."""
+        data_names_tokenizer = bool(self._tokenizers)
+        first_tokenizer = self._first_tokenizer()
+        if first_tokenizer is None:
             raise UserError(
-                f"The tokenizers differ: {known[0][0]} has {known[0][1]}, and {origin} has {tokenizer}. "
-                "Prepare all data with one of them."
+                f"{first_split.store.url} does not record its tokenizer. Name the one that made it: data.tokenizer=NAME"
             )
-    found = Sources(train, validation, known[0][1])
-    found.tokenizer.leads_with_bos = found.document_marks()[1] is not None
-    return found
+        if not data_names_tokenizer:
+            log.warning(
+                f"The data does not record its tokenizer, and is read as having the model's: {first_tokenizer}."
+            )
+        first_origin = self._tokenizers[0].origin
+        for origin, tokenizer in self._tokenizers:
+            if tokenizer.fingerprint != first_tokenizer.fingerprint:
+                raise UserError(
+                    f"The tokenizers differ: {first_origin} has {first_tokenizer}, and {origin} has {tokenizer}. "
+                    "Prepare all data with one of them."
+                )
+        return first_tokenizer
+
+    def _first_tokenizer(self) -> Tokenizer | None:
+        """Return the first tokenizer collected. If there is none yet, the model's becomes the first."""
+        if not self._tokenizers and self._load_model_tokenizer is not None:
+            self._tokenizers.append(_NamedTokenizer("the model", self._load_model_tokenizer()))
+        return self._tokenizers[0].tokenizer if self._tokenizers else None
+
+    def _collect_tokenizer(self, path: str, dataset: PreparedDataset) -> None:
+        tokenizer = dataset.train.tokenizer()
+        if tokenizer is not None:
+            self._tokenizers.append(_NamedTokenizer(path, tokenizer))
 
 
-def _open(path: str) -> tuple[Split, Split | None] | None:
-    return None if path.startswith("hf://") or glob.has_magic(path) else open_dataset(path)
-
-
-def _prepare_cached(job: Job) -> tuple[Split, Split | None]:
-    _ = job.files  # a missing input is reported before a tokenizer is fetched
+def _prepare_into_cache(job: PrepareJob) -> PreparedDataset:
+    """Run the job unless its result is in the cache. Of the ranks on a node, one prepares while the others wait."""
+    _ = job.files  # so that a missing input is reported before a tokenizer is downloaded
     folder = cache_root() / "data" / job.key
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
-        if not (folder / "train/index.json").exists():
+        if not (folder / "train" / INDEX_FILE).exists():
             log.info(f"Preparing {job.inputs[0]} into {folder}; later runs reuse it.")
             prepare(job, str(folder), overwrite=True)
-    found = open_dataset(str(folder))
-    assert found is not None
-    return found
+    dataset = open_dataset(str(folder))
+    assert dataset is not None
+    return dataset
 
 
-def _missing(path: str, config: DataConfig, settings: PrepareConfig, seq_len: int) -> str:
-    words = ["dalsegno", "prepare", config.made_from or "YOUR_FILES", "--out", path]
-    words += ["--tokenizer", settings.tokenizer or config.tokenizer or "TOKENIZER", "--seq-len", str(seq_len)]
+def _prepare_command(path: str, config: DataConfig, settings: PrepareConfig, seq_len: int) -> str:
+    """Spell out the `dalsegno prepare` command that would make the data set at `path`."""
+    tokenizer = settings.tokenizer or config.tokenizer or "TOKENIZER"
+    arguments = ["dalsegno", "prepare", config.made_from or "YOUR_FILES", "--out", path]
+    arguments += ["--tokenizer", tokenizer, "--seq-len", str(seq_len)]
     for key, value in settings.model_dump(exclude_defaults=True, exclude={"tokenizer"}).items():
-        flag = key.replace("_", "-")
-        words += [f"--{flag}" if value else f"--no-{flag}"] if isinstance(value, bool) else [f"--{flag}", str(value)]
-    return f"There is no data at {path}. Prepare it with:\n  {shlex.join(words)}"
+        option = key.replace("_", "-")
+        if value is True:
+            arguments.append(f"--{option}")
+        elif value is False:
+            arguments.append(f"--no-{option}")
+        else:
+            arguments += [f"--{option}", str(value)]
+    return shlex.join(arguments)

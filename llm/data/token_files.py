@@ -1,88 +1,107 @@
-"""Files that already hold token ids: nanoGPT's and llm.c's `.bin`, `.npy` and `.pt`."""
+"""Reads files that already hold token ids: nanoGPT's and llm.c's `.bin`, `.npy` and `.pt`."""
 
 import io
-import pickle
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from llm.data.inputs import InputFile, on_disk
+from llm.data.input_file import InputFile, temporary_copy
+from llm.data.pt_files import read_pt
 from llm.data.records import Record
 from llm.errors import UserError
 
 TOKEN_FORMATS = ("bin", "npy", "pt")
-_LLMC_HEADER = 1024
-_LLMC_KINDS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # magic: version, type
-_BLOCK = 2**20
+_BLOCK_SIZE = 2**20  # tokens read at once
 
 
-def is_bare(file: InputFile) -> bool:
-    """Whether the file has no header to say how wide its ids are."""
+class _LlmcFormat(NamedTuple):
+    """One of llm.c's two layouts of a `.bin` file."""
+
+    version: int
+    dtype: str
+
+
+_LLMC_FORMAT_BY_MAGIC = {
+    20240520: _LlmcFormat(version=1, dtype="<u2"),
+    20240801: _LlmcFormat(version=7, dtype="<u4"),
+}
+_LLMC_HEADER_SIZE = 1024
+_LLMC_HEADER_FIELDS = struct.Struct("<3i")  # magic number, version, number of tokens
+
+
+def is_headerless_bin(file: InputFile) -> bool:
+    """Whether this is a `.bin` file as nanoGPT writes it: 16-bit token ids, with no header to say so."""
+    if file.format != "bin":
+        return False
     with file.open() as stream:
-        return file.format == "bin" and int.from_bytes(stream.read(4), "little") not in _LLMC_KINDS
+        magic = int.from_bytes(stream.read(4), "little")
+    return magic not in _LLMC_FORMAT_BY_MAGIC
 
 
 def read_token_file(stream: io.BufferedReader, file: InputFile, eos_id: int | None) -> Iterator[Record]:
-    """The ids, unchanged, cut after each end-of-text token so that validation takes whole documents."""
-    position, rest = 0, np.empty(0, np.int64)
-    for block in {"bin": _bin, "npy": _npy, "pt": _pt}[file.format](stream, file.name):
-        ids = np.concatenate([rest, block.astype(np.int64)])
-        *documents, rest = np.split(ids, np.flatnonzero(ids == eos_id) + 1)
-        if len(rest) >= _BLOCK:
-            documents, rest = [*documents, rest], rest[:0]
+    """Yield the token ids unchanged, cut after each EOS token so that validation takes whole documents."""
+    read_blocks = {"bin": _read_bin, "npy": _read_npy, "pt": _read_pt}[file.format]
+    position = 0
+    unfinished_document = np.empty(0, np.int64)
+    for block in read_blocks(stream, file.name):
+        token_ids = np.concatenate([unfinished_document, block.astype(np.int64)])
+        document_ends = np.flatnonzero(token_ids == eos_id) + 1
+        documents = np.split(token_ids, document_ends)
+        unfinished_document = documents.pop()
+        if len(unfinished_document) >= _BLOCK_SIZE:  # or a file without EOS tokens would fill the memory
+            documents.append(unfinished_document)
+            unfinished_document = np.empty(0, np.int64)
         for document in documents:
-            yield f"token {position}", document
+            yield Record(f"token {position}", document)
             position += len(document)
-    if len(rest):
-        yield f"token {position}", rest
+    if len(unfinished_document):
+        yield Record(f"token {position}", unfinished_document)
 
 
-def _blocks(stream: io.BufferedReader, name: str, dtype: np.dtype, count: int | None) -> Iterator[np.ndarray]:
-    size = 0
-    while data := stream.read(_BLOCK * dtype.itemsize):
-        size += len(data)
-        yield np.frombuffer(data, dtype, len(data) // dtype.itemsize)
-    if count is not None and size != count * dtype.itemsize:
-        raise UserError(f"{name} is damaged: its header promises {count:,} tokens, and {size:,} bytes follow.")
-    if size % dtype.itemsize:
-        raise UserError(f"{name} has an odd number of bytes, so it does not hold 16-bit tokens.")
-
-
-def _bin(stream: io.BufferedReader, name: str) -> Iterator[np.ndarray]:
-    magic, version, count = struct.unpack("<3i", stream.peek(12)[:12].ljust(12, b"\0"))
-    if magic not in _LLMC_KINDS:
-        return _blocks(stream, name, np.dtype("<u2"), None)
-    if version != _LLMC_KINDS[magic][0]:
+def _read_bin(stream: io.BufferedReader, name: str) -> Iterator[np.ndarray]:
+    first_bytes = stream.peek(_LLMC_HEADER_FIELDS.size).ljust(_LLMC_HEADER_FIELDS.size, b"\0")
+    magic, version, num_tokens = _LLMC_HEADER_FIELDS.unpack_from(first_bytes)
+    llmc_format = _LLMC_FORMAT_BY_MAGIC.get(magic)
+    if llmc_format is None:
+        return _read_array(stream, name, np.dtype("<u2"), num_tokens=None)
+    if version != llmc_format.version:
         raise UserError(f"{name} has an llm.c header of version {version}, which is not known.")
-    stream.read(_LLMC_HEADER)
-    return _blocks(stream, name, np.dtype(_LLMC_KINDS[magic][1]), count)
+    stream.read(_LLMC_HEADER_SIZE)
+    return _read_array(stream, name, np.dtype(llmc_format.dtype), num_tokens)
 
 
-def _npy(stream: io.BufferedReader, name: str) -> Iterator[np.ndarray]:
-    npy: Any = np.lib.format
+def _read_npy(stream: io.BufferedReader, name: str) -> Iterator[np.ndarray]:
+    npy_format: Any = np.lib.format
     try:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, by_column, dtype = read_header(stream)
+        if npy_format.read_magic(stream) == (1, 0):
+            shape, fortran_order, dtype = npy_format.read_array_header_1_0(stream)
+        else:
+            shape, fortran_order, dtype = npy_format.read_array_header_2_0(stream)
     except ValueError as error:
         raise UserError(f"{name} is not a .npy file: {error}.") from None
-    if dtype.kind not in "iu" or (by_column and len(shape) > 1):
+    is_integer = dtype.kind in "iu"
+    is_column_major = fortran_order and len(shape) > 1
+    if not is_integer or is_column_major:
         raise UserError(f"{name} must hold integers in row order, and holds {dtype}. Pickled objects are never read.")
-    return _blocks(stream, name, dtype, int(np.prod(shape)))
+    return _read_array(stream, name, dtype, num_tokens=int(np.prod(shape)))
 
 
-def _pt(stream: io.BufferedReader, name: str) -> Iterator[np.ndarray]:
-    import torch
+def _read_pt(stream: io.BufferedReader, name: str) -> Iterator[np.ndarray]:
+    with temporary_copy(stream) as path:
+        tensor = read_pt(path, name)
+        for start in range(0, tensor.size, _BLOCK_SIZE):
+            yield tensor.flat[start : start + _BLOCK_SIZE]
 
-    zipped = stream.peek(2)[:2] == b"PK"
-    with on_disk(stream) as path:
-        try:
-            tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
-        except (pickle.UnpicklingError, RuntimeError):
-            raise UserError(f"{name} is damaged or holds pickled objects. Only a plain tensor is read.") from None
-        if not isinstance(tensor, torch.Tensor) or tensor.is_floating_point() or tensor.dtype == torch.bool:
-            raise UserError(
-                f"{name} must hold one tensor of integers, and holds {getattr(tensor, 'dtype', type(tensor))}."
-            )
-        yield from (block.numpy() for block in tensor.flatten().split(_BLOCK))
+
+def _read_array(stream: io.BufferedReader, name: str, dtype: np.dtype, num_tokens: int | None) -> Iterator[np.ndarray]:
+    """Yield the rest of the stream in blocks, then check its size against `num_tokens` from the header, if any."""
+    num_bytes = 0
+    while data := stream.read(_BLOCK_SIZE * dtype.itemsize):
+        num_bytes += len(data)
+        yield np.frombuffer(data, dtype, count=len(data) // dtype.itemsize)
+    if num_tokens is not None and num_bytes != num_tokens * dtype.itemsize:
+        raise UserError(f"{name} is damaged: its header promises {num_tokens:,} tokens, and {num_bytes:,} bytes follow.")
+    if num_bytes % dtype.itemsize:
+        raise UserError(f"{name} has an odd number of bytes, so it does not hold 16-bit tokens.")
