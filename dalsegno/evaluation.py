@@ -48,8 +48,9 @@ def evaluate(job: Scoring) -> dict[str, Any]:
 @torch.no_grad()
 def _on_data(model: Model, job: Scoring, path: str, layout: Layout, batch_tokens: int) -> dict[str, Any]:
     # These import Streaming, which takes seconds that a task need not wait.
-    from llm.data.loader import Feed, ValidationLoader
-    from llm.data.rows import Collator, Rows
+    from llm.data.collator import Collator
+    from llm.data.loader import BatchPipeline, ValidationLoader
+    from llm.data.sequences import SequenceDataset
     from llm.data.shards import ShardReader
 
     net, found = model.net, []
@@ -68,20 +69,22 @@ def _on_data(model: Model, job: Scoring, path: str, layout: Layout, batch_tokens
         raise UserError(
             f"{split.store.url} has rows of {stored} tokens, which do not cut into rows of {length}. {cure}"
         )
-    rows = Rows(split, reader, length, config.random_window)
-    rows.count = min(rows.count, job.limit or rows.count)
+    rows = SequenceDataset(split, reader, length, config.random_window)
+    rows.num_sequences = min(rows.num_sequences, job.limit or rows.num_sequences)
 
     objective = build_objective(model.objective, net.config)
-    collate = Collator(config, length, net.config.vocab_size or 0, *sources.document_marks())
+    collate = Collator(config, length, net.config.vocab_size or 0, *sources.document_delimiters())
     # A batch holds the same rows on any number of ranks.
-    global_rows = min(max(batch_tokens // length, 1), rows.count) * layout.data_size
-    feed = Feed(config, collate, objective.prepare, global_rows, layout.data_rank, layout.data_size, layout.device)
+    global_rows = min(max(batch_tokens // length, 1), rows.num_sequences) * layout.data_size
+    pipeline = BatchPipeline(
+        config, collate, objective.prepare, global_rows, layout.data_rank, layout.data_size, layout.device
+    )
     byte_lengths = torch.zeros(net.vocab_size, dtype=torch.int64)
     byte_lengths[: model.tokenizer.vocab_size] = torch.from_numpy(model.tokenizer.byte_lengths())
     sums = torch.zeros(len(Totals._fields), dtype=torch.float64, device=layout.device)
 
     def add_up(byte_lengths: torch.Tensor) -> None:
-        for batch in ValidationLoader(rows, feed):
+        for batch in ValidationLoader(rows, pipeline):
             if batch["counts"]["targets"]:
                 batch = {key: v.to(layout.device) if isinstance(v, torch.Tensor) else v for key, v in batch.items()}
                 sums.add_(batch_totals(objective(net, batch), batch, byte_lengths))
@@ -89,7 +92,12 @@ def _on_data(model: Model, job: Scoring, path: str, layout: Layout, batch_tokens
     layout.ranks.each(lambda: add_up(byte_lengths.to(layout.device)))
     if not (metrics := Totals(*layout.sum(sums.tolist())).metrics()):
         raise UserError(f"{split.store.url} has no token to score.")
-    return {"data": split.store.url if sources.validation else path, "rows": rows.count, "seq_len": length, **metrics}
+    return {
+        "data": split.store.url if sources.validation else path,
+        "rows": rows.num_sequences,
+        "seq_len": length,
+        **metrics,
+    }
 
 
 def _open(config: DataConfig, seq_len: int, model: Model) -> Sources:

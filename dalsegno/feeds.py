@@ -6,8 +6,9 @@ from typing import Any
 from dalsegno.config import RunConfig
 from dalsegno.stored import with_origin
 from llm.config.base import seconds
-from llm.data.loader import Feed, TrainLoader, ValidationLoader
-from llm.data.rows import Collator, Rows
+from llm.data.collator import Collator
+from llm.data.loader import BatchPipeline, TrainLoader, ValidationLoader
+from llm.data.sequences import SequenceDataset
 from llm.data.shards import ShardReader
 from llm.data.sources import Sources, find_sources
 from llm.data.tokenizer import Tokenizer
@@ -26,7 +27,7 @@ class Data:
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with its checkpoint for the stream of rows to go on unchanged."""
-        settings = self.train.feed.config.named_sources
+        settings = self.train.pipeline.config.named_sources
         return {name: [rows.split.fingerprint, settings[name].weight] for name, rows in self.train.sources.items()}
 
 
@@ -58,12 +59,14 @@ def build_data(config: RunConfig, sources: Sources, objective: Objective, layout
     data, length, tokenizer = config.data, config.max_seq_len, sources.tokenizer
     splits = [*sources.train.values(), *sources.validation.values()]
     reader = ShardReader(splits, data.cache_limit, seconds(config.store_timeout), layout.ranks)
-    collate = Collator(data, length, config.model.vocab_size or 0, *sources.document_marks())
+    collate = Collator(data, length, config.model.vocab_size or 0, *sources.document_delimiters())
     rows = config.global_train_batch_size
-    feed = Feed(data, collate, objective.prepare, rows, layout.data_rank, layout.data_size, layout.device)
-    train = {name: Rows(split, reader, length, data.random_window) for name, split in sources.train.items()}
+    pipeline = BatchPipeline(data, collate, objective.prepare, rows, layout.data_rank, layout.data_size, layout.device)
+    train = {name: SequenceDataset(split, reader, length, data.random_window) for name, split in sources.train.items()}
     validation = {
-        name: ValidationLoader(Rows(split, reader, length, data.random_window), feed, config.eval_subset_num_batches)
+        name: ValidationLoader(
+            SequenceDataset(split, reader, length, data.random_window), pipeline, config.eval_subset_num_batches
+        )
         for name, split in sources.validation.items()
     }
-    return Data(tokenizer, TrainLoader(train, feed, config.seed), validation)
+    return Data(tokenizer, TrainLoader(train, pipeline, config.seed), validation)

@@ -48,11 +48,11 @@ class HarnessModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return self.model.tokenizer.as_context([])[0]
+        return self.model.tokenizer.as_prompt([])[0]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         tokenizer = self.model.tokenizer
-        return ([] if add_special_tokens is False else tokenizer.lead) + tokenizer.encode(string)
+        return ([] if add_special_tokens is False else tokenizer.prefix_ids) + tokenizer.encode(string)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         asked = [Request(context or [self.eot_token_id], ending) for _, context, ending in requests]

@@ -79,7 +79,7 @@ def build_setup(config: RunConfig) -> Setup:
     objective = build_objective(config.objective, config.model, config.seed)
     data = build_data(config, sources, objective, layout)
     rows = config.global_train_batch_size
-    clock = Clock(config, rows * data.train.tokens_per_row, data.train.epoch_rows / rows)
+    clock = Clock(config, rows * data.train.tokens_per_sequence, data.train.sequences_per_epoch / rows)
     with conflicts_as_user_error():
         config.phases(clock)
     rate, origin = peak_flops(machine.device, machine.dtype)
@@ -133,11 +133,11 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
     repeated = []
     for (name, source), share in zip(loader.sources.items(), loader.shares, strict=True):
         passes, part = (
-            clock.total * rows * share / source.count,
-            share * source.tokens / source.count / loader.tokens_per_row,
+            clock.total * rows * share / source.num_sequences,
+            share * source.num_tokens / source.num_sequences / loader.tokens_per_sequence,
         )
         mixed = f"{name} ({part:.0%} of tokens): " if len(loader.sources) > 1 else ""
-        lines.append(("data", f"{mixed}{source.tokens:,} tokens, {passes:.2f} passes"))
+        lines.append(("data", f"{mixed}{source.num_tokens:,} tokens, {passes:.2f} passes"))
         if passes > 1.01:
             repeated.append(f"{name} is seen {passes:.2f} times")
     sets = [f"{name}, {len(own)} batches" for name, own in setup.data.validation.items()]

@@ -78,7 +78,7 @@ def core_callbacks(setup: Setup, model: LanguageModel, weights: Weights, status:
         else None,
         Averaging(weights, model, status, layout.ranks),
         GarbageCollection(chosen.garbage_collection.batch_interval) if chosen.garbage_collection else None,
-        Throughput(model.net.flops_per_token(), setup.peak_flops, setup.data.train.epoch_rows, layout.device),
+        Throughput(model.net.flops_per_token(), setup.peak_flops, setup.data.train.sequences_per_epoch, layout.device),
         Validation(status, layout, byte_lengths.to(layout.device)),
     ]
     return [callback for callback in callbacks if callback is not None]
@@ -172,7 +172,7 @@ def timestamp_to_json(timestamp: Timestamp) -> dict[str, float]:
 
 def timestamp_from_json(stored: dict[str, Any], setup: Setup) -> Timestamp:
     loader = setup.data.train
-    rows = loader.position % loader.epoch_rows
+    rows = loader.position % loader.sequences_per_epoch
     return Timestamp(
         **{name: stored[name] for name in ("batch", "sample", "token")},
         epoch=loader.epoch,

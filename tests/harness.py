@@ -16,7 +16,7 @@ from benchmarks import audit
 from dalsegno.launcher import LaunchConfig, free_port
 from llm.config.data import PrepareConfig
 from llm.data import prepare as preparation
-from llm.data.job import Job
+from llm.data.job import Part, PrepareJob
 from llm.stores import open_store
 
 ROOT = Path(__file__).parent.parent
@@ -41,7 +41,7 @@ TENSOR = (FSDP, "parallelism.tensor_degree=2")
 
 def prepare(inputs, out, seq_len=16, *, workers=None, overwrite=False, part=(1, 1), val=(), **settings):
     config = PrepareConfig(**{"tokenizer": "bytes", "val_fraction": 0} | settings)
-    job = Job(list(map(str, inputs)), seq_len, config, list(map(str, val)), part, out=str(out))
+    job = PrepareJob(list(map(str, inputs)), seq_len, config, list(map(str, val)), Part(*part), out=str(out))
     return preparation.prepare(job, str(out), workers=workers, overwrite=overwrite)
 
 

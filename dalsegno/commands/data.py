@@ -46,7 +46,7 @@ def prepare(
 
     from llm.config.data import PrepareConfig
     from llm.data import prepare as preparation
-    from llm.data.job import Job
+    from llm.data.job import Part, PrepareJob
 
     try:
         settings = PrepareConfig(**{key: given[key] for key in PrepareConfig.model_fields})
@@ -56,7 +56,7 @@ def prepare(
     index, _, count = part.partition("/")
     if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
         raise UserError(f"--part {part}: give I/N with I from 1 to N, as in 2/8.")
-    job = Job(inputs, seq_len, settings, val or (), (int(index), int(count)), out=out)
+    job = PrepareJob(inputs, seq_len, settings, val or (), Part(int(index), int(count)), out=out)
     gc.freeze()  # reading makes many small objects, and each collection would walk through all that is imported
     columns = (*Progress.get_default_columns(), DownloadColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:

@@ -1,6 +1,6 @@
 """Checks an MDS `index.json` before anything acts on it.
 
-An index may come from an untrusted source, and it names the decoders, hash functions, codecs and files that a reader uses.
+An index may be untrusted, and it names the decoders, hash functions, codecs and files that a reader uses.
 """
 
 import hashlib

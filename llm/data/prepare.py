@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from llm.data import mds
-from llm.data.index import INDEX_FILE
 from llm.data.dataset import DESCRIPTION_FILE, PROGRESS_FILE, TOKENIZER_FILE, commit_split, open_split
 from llm.data.encoder import RecordEncoder
+from llm.data.index import INDEX_FILE
 from llm.data.job import OnProgress, PrepareJob
 from llm.data.packing import Packer
 from llm.data.token_files import is_headerless_bin

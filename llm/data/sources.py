@@ -10,8 +10,8 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from llm.config.data import DataConfig, PrepareConfig
-from llm.data.index import INDEX_FILE
 from llm.data.dataset import PreparedDataset, Split, open_dataset
+from llm.data.index import INDEX_FILE
 from llm.data.inputs import InputNotFound
 from llm.data.job import PrepareJob
 from llm.data.prepare import prepare

@@ -102,6 +102,8 @@ def _read_array(stream: io.BufferedReader, name: str, dtype: np.dtype, num_token
         num_bytes += len(data)
         yield np.frombuffer(data, dtype, count=len(data) // dtype.itemsize)
     if num_tokens is not None and num_bytes != num_tokens * dtype.itemsize:
-        raise UserError(f"{name} is damaged: its header promises {num_tokens:,} tokens, and {num_bytes:,} bytes follow.")
+        raise UserError(
+            f"{name} is damaged: its header promises {num_tokens:,} tokens, and {num_bytes:,} bytes follow."
+        )
     if num_bytes % dtype.itemsize:
         raise UserError(f"{name} has an odd number of bytes, so it does not hold 16-bit tokens.")

@@ -60,4 +60,4 @@ def _encode(item: Item, convention: Convention, tokenizer: Tokenizer) -> list[Re
         context, endings = tokenizer.encode(item.context), [tokenizer.encode(f" {choice}") for choice in item.choices]
     if not all(endings):
         raise UserError(f"The tokenizer leaves nothing to score of a choice that follows {item.context[-60:]!r}.")
-    return [Request(tokenizer.as_context(context), ending) for ending in endings]
+    return [Request(tokenizer.as_prompt(context), ending) for ending in endings]

@@ -8,7 +8,7 @@ from llm.config.tasks import Convention, TaskConfig
 from llm.data.hub import hub_file
 from llm.data.inputs import find_inputs, format_of
 from llm.data.readers import read_rows
-from llm.data.records import Bad, checked_text
+from llm.data.records import BadRecord, checked_text
 from llm.errors import UserError
 
 HELLASWAG = "hellaswag"
@@ -49,7 +49,7 @@ def _fetch_hellaswag() -> str:
 
 def _item(row: Any, convention: Convention) -> Item:
     if not isinstance(row, dict):
-        raise ValueError(row.reason if isinstance(row, Bad) else f"expected an object, got {type(row).__name__}")
+        raise ValueError(row.reason if isinstance(row, BadRecord) else f"expected an object, got {type(row).__name__}")
 
     def field(*names: str) -> Any:
         found = [key for key in row if key.strip().lower() in names and row[key] is not None]
@@ -71,7 +71,7 @@ def _item(row: Any, convention: Convention) -> Item:
 def _text(value: Any, what: str) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{what} must be text, not {type(value).__name__}")
-    if isinstance(checked_text(value), Bad):
+    if isinstance(checked_text(value), BadRecord):
         raise ValueError(f"{what} is not valid UTF-8; save the file as UTF-8")
     return value
 

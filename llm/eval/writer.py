@@ -87,7 +87,7 @@ class Writer:
         return result.ids
 
     def _context(self, ids: list[int], rows: int) -> torch.Tensor:
-        return self._rows(self.tokenizer.as_context(ids), rows)
+        return self._rows(self.tokenizer.as_prompt(ids), rows)
 
     def _rows(self, ids: list[int], rows: int) -> torch.Tensor:
         return torch.tensor([ids] * rows, device=self.net.device)

@@ -53,7 +53,7 @@ def write_stock(folder: Path, family: Family, net: Transformer, tokenizer: Token
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    tokens = {f"{kind}_token": tokenizer.model.id_to_token(id) for kind, id in ids.items() if id is not None}
+    tokens = {f"{kind}_token": tokenizer.backend.id_to_token(id) for kind, id in ids.items() if id is not None}
     store.write("tokenizer.json", _as_trained(tokenizer))
     store.write_json("tokenizer_config.json", settings | tokens)
     config |= {f"{kind}_token_id": id for kind, id in ids.items()}
@@ -62,10 +62,10 @@ def write_stock(folder: Path, family: Family, net: Transformer, tokenizer: Token
 
 def _as_trained(tokenizer: Tokenizer) -> bytes:
     """transformers adds the tokens that the file asks for, which must be those that the model saw before a text."""
-    if tokenizer.model.encode("").ids == tokenizer.lead:
+    if tokenizer.backend.encode("").ids == tokenizer.prefix_ids:
         return tokenizer.serialized
-    model = tokenizer.copy().model
-    lead = [(model.id_to_token(index), index) for index in tokenizer.lead]
+    model = tokenizer.copy().backend
+    lead = [(model.id_to_token(index), index) for index in tokenizer.prefix_ids]
     model.post_processor = TemplateProcessing([*(token for token, _ in lead), "$A"], special_tokens=lead)
     return model.to_str().encode()
 

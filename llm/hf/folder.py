@@ -65,7 +65,7 @@ class HuggingFaceModel(FolderModel):
             except UserError as error:
                 raise UserError(str(error).replace(folder, self.name)) from None
         tokenizer.name = self.name.removeprefix(PREFIX)
-        tokenizer.leads_with_bos = tokenizer.model.encode("").ids[:1] == [tokenizer.bos_id]
+        tokenizer.leads_with_bos = tokenizer.backend.encode("").ids[:1] == [tokenizer.bos_id]
         if tokenizer.vocab_size > (size := self.description.model.vocab_size or 0):
             raise UserError(f"{self.name} has {size:,} ids, too few for its tokenizer's {tokenizer.vocab_size:,}.")
         return tokenizer

@@ -118,7 +118,7 @@ def test_folders_and_globs_of_text_files(tmp_path, clean, caplog):
         with caplog.at_level("INFO", "dalsegno"):
             prepare([location], tmp_path / f"out{number}", val_fraction=0.4)
         assert shard_bytes(tmp_path / f"out{number}") == clean
-    assert "passed over (3)" in caplog.text
+    assert "skipped (3)" in caplog.text
 
 
 @pytest.mark.parametrize(("unit", "expected"), [("line", ["a", "b", "c"]), ("paragraph", ["a\nb", "c"])])
@@ -130,6 +130,19 @@ def test_a_declared_encoding(tmp_path):
     assert stored_documents(prepared(tmp_path, "a.txt", "café".encode("cp1252"), encoding="cp1252") / "train") == [
         "café"
     ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_overrides_a_declared_encoding(tmp_path, encoding):
+    out = prepared(tmp_path, "a.txt", "café".encode(encoding), encoding="cp1252")
+    assert stored_documents(out / "train") == ["café"]
+
+
+def test_utf16_with_no_mark_and_no_ascii_at_its_start_must_be_declared(tmp_path):
+    content = "“Hello”".encode("utf-16-le")
+    with pytest.raises(UserError, match="if it is UTF-16, give --encoding"):
+        prepared(tmp_path, "a.txt", content)
+    assert stored_documents(prepared(tmp_path, "a.txt", content, encoding="utf-16-le") / "train") == ["“Hello”"]
 
 
 @pytest.mark.parametrize("pattern", ["in/a.parquet", "in", "*/*.parquet", "**/a.*"])
@@ -188,8 +201,8 @@ GOOD = b'{"text": "fine"}\n'
         ("a.jsonl", GOOD + b'{"text": "\\ud800"}\n', r"line 2: .* not valid UTF-8"),
         ("a.jsonl", b'{"question": "a", "answer": "b"}\n', r"'question', 'answer'; choose one with --text-field"),
         ("a.jsonl", b"\n", r"no document"),
-        ("a.jsonl", b'{"input_ids": [1, 2], "labels": [1]}', r"line 1: there are 2 ids and 1 labels"),
-        ("a.jsonl", b'{"input_ids": [1, 300], "labels": [1, 2]}', r"line 1: the id 300"),
+        ("a.jsonl", b'{"input_ids": [1, 2], "labels": [1]}', r"line 1: there are 2 token ids and 1 labels"),
+        ("a.jsonl", b'{"input_ids": [1, 300], "labels": [1, 2]}', r"line 1: the token id 300"),
         ("a.jsonl", b'{"prompt": "a", "response": "' + b"b" * 20 + b'"}', r"line 1: .* 22 tokens, and a row holds 16"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}\n{"text": "c"}]', r"line 3: the array breaks off"),
         ("a.json", b'[{"text": "a"},\n{"text": null}]', r"line 2 \(item 2\)"),
@@ -203,7 +216,7 @@ GOOD = b'{"text": "fine"}\n'
         ("a.parquet", PARQUET[:-20], r"not a readable Parquet file"),
         ("a.bin", b"\1\0\2", r"odd number of bytes"),
         ("a.bin", llmc(20240520, 1, "<u2", count=9999), r"promises 9,999 tokens"),
-        ("a.bin", b"\1\0\0\2", r"the id 512 is not among the 257"),
+        ("a.bin", b"\1\0\0\2", r"the token id 512 is not among the 257"),
         ("a.npy", written(lambda buffer: np.save(buffer, np.array([{}]))), r"Pickled objects are never read"),
         ("a.pt", written(lambda buffer: torch.save({"a": torch.ones(2)}, buffer)), r"one tensor of integers"),
         ("a.dat", b"text", r"--format"),

@@ -8,9 +8,10 @@ from streaming import MDSWriter
 
 from dalsegno.inspection import inspect
 from llm.config.data import DataConfig
+from llm.data.collator import Collator
 from llm.data.dataset import open_dataset
 from llm.data.order import SourceOrder, mixture
-from llm.data.rows import Collator
+from llm.data.shards import Sample
 from llm.errors import UserError
 from llm.stores import open_store
 from tests.data.stored import shard_bytes, stored_rows
@@ -21,13 +22,13 @@ S, P = 90, 91
 
 
 def collate(rows, **settings):
-    rows = [(np.array(row, np.uint16), None) for row in rows]
+    rows = [Sample(np.array(row, np.uint16), None) for row in rows]
     return Collator(DataConfig(path="-", **settings), 6, 100, 0, None)(rows, [0] * len(rows), ["here"] * len(rows))
 
 
 def test_each_pass_holds_every_row_once_in_a_new_order():
     order = SourceOrder(np.array([40, 40, 23]), DataConfig(path="-"), seed=1)
-    passes = [[order.row(103 * number + draw)[0] for draw in range(103)] for number in range(3)]
+    passes = [[order.sequence_at(103 * number + draw).sequence_index for draw in range(103)] for number in range(3)]
     assert all(sorted(rows) == list(range(103)) for rows in passes)
     assert passes[0] != passes[1] != passes[2]
     assert passes[0][:8] == [5, 7, 13, 19, 31, 37, 43, 46]  # a stored run goes on in this order, so it may never change
@@ -37,7 +38,7 @@ def test_each_pass_holds_every_row_once_in_a_new_order():
 def test_a_mixture_can_be_entered_at_any_place(shares):
     whole = mixture(shares, 0, 20_000)
     for source, share in enumerate(shares):
-        draws = [draw for own, draw in whole if own == source]
+        draws = [draw for source_index, draw in whole if source_index == source]
         assert draws == list(range(len(draws))) and abs(len(draws) - 20_000 * share) <= 1
     assert all(mixture(shares, start, 13) == whole[start : start + 13] for start in range(0, 19_900, 7))
 
@@ -62,7 +63,7 @@ def test_document_masking_changes_what_is_learned(new_run, reference):
 
 
 def test_ids_are_checked_against_the_embedding():
-    with pytest.raises(UserError, match="here holds the id 100, and the model has 100"):
+    with pytest.raises(UserError, match="here holds the token id 100, and the model has 100"):
         collate([[1, 100]])
 
 

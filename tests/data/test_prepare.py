@@ -14,11 +14,11 @@ from streaming import MDSWriter
 
 from dalsegno.inspection import inspect
 from llm.config.data import PrepareConfig
-from llm.data import encoding, mds
+from llm.data import encoder, mds
 from llm.data.dataset import open_dataset
-from llm.data.encoding import Encoder
+from llm.data.encoder import RecordEncoder
 from llm.data.merge import merge
-from llm.data.tokenizer import learn_tokenizer, load_tokenizer
+from llm.data.tokenizer import load_tokenizer, train_tokenizer
 from llm.errors import Unavailable, UserError
 from llm.stores import open_store
 from tests.data.stored import shard_bytes, stored_documents, stored_ids, stored_rows
@@ -80,8 +80,8 @@ def test_any_number_of_workers_writes_the_same_bytes(large, tmp_path):
 
 
 def prepare_until_killed(inputs, out, options):
-    flush, flushes = mds.SplitWriter._flush, iter(range(30, -1, -1))
-    mds.SplitWriter._flush = lambda self: flush(self) if next(flushes) else os.kill(os.getpid(), signal.SIGKILL)
+    flush, flushes = mds.SplitWriter._flush_shard, iter(range(30, -1, -1))
+    mds.SplitWriter._flush_shard = lambda self: flush(self) if next(flushes) else os.kill(os.getpid(), signal.SIGKILL)
     prepare(inputs, out, **options)
 
 
@@ -97,7 +97,7 @@ def test_a_killed_preparation_is_no_data_set_and_goes_on_where_it_was(large, tmp
 
 
 def test_a_failed_last_upload_leaves_no_index_and_a_rerun_completes(corpus, url, gate, tmp_path, monkeypatch):
-    monkeypatch.setattr(mds, "PATIENCE", 0.1)
+    monkeypatch.setattr(mds, "UPLOAD_TIMEOUT", 0.1)
     prepare([corpus], tmp_path / "local", shard_size=2000)
     expected = shard_bytes(tmp_path / "local")
     gate.fault, gate.only = 503, max(expected)
@@ -161,7 +161,7 @@ def test_few_documents_still_give_both_splits_and_one_is_said_to_be_too_few(tmp_
 def test_a_single_document_is_encoded_again_only_if_it_fell_to_validation(tmp_path, fraction, passes):
     with (
         mock.patch("llm.data.prepare.DEFAULT_VAL_FRACTION", fraction),
-        mock.patch.object(Encoder, "encode", autospec=True, side_effect=Encoder.encode) as encode,
+        mock.patch.object(RecordEncoder, "encode", autospec=True, side_effect=RecordEncoder.encode) as encode,
     ):
         report = prepare([write(tmp_path / "one.jsonl", ["abc"])], tmp_path / "one", val_fraction=None)
     assert list(report["splits"]) == ["train"] and report["tokens"] == 4 and encode.call_count == passes
@@ -224,23 +224,23 @@ def test_a_tiktoken_encoding_keeps_its_ids(documents, monkeypatch, capfd):
 @pytest.mark.parametrize("prefix", [False, True])
 @pytest.mark.parametrize("joint", [" ", "\n  ", ""])
 def test_a_long_document_is_cut_only_where_no_token_changes(documents, monkeypatch, prefix, joint):
-    tokenizer = learn_tokenizer("train:300", documents)
+    tokenizer = train_tokenizer("train:300", documents)
     if prefix:  # as SentencePiece models do
-        tokenizer.model.normalizer = tokenizers.normalizers.Prepend("_")
-    monkeypatch.setattr(encoding, "PIECE", 300)
+        tokenizer.backend.normalizer = tokenizers.normalizers.Prepend("_")
+    monkeypatch.setattr(encoder, "CHUNK_SIZE", 300)
     text = " ".join(documents * 3).replace(" ", joint)
-    assert encoding.Encoder(tokenizer, PrepareConfig(eos=False), 16).encode(text).tolist() == tokenizer.encode(text)
+    assert RecordEncoder(tokenizer, PrepareConfig(eos=False), 16).encode(text).tolist() == tokenizer.encode(text)
 
 
 def test_a_huge_document_takes_memory_in_proportion_to_its_text(tmp_path, monkeypatch):
     (tmp_path / "in.txt").write_text("some words\n" * 400_000)
-    sizes, ids = [], encoding.Encoder._ids
-    monkeypatch.setattr(encoding.Encoder, "_ids", lambda self, text: sizes.append(len(text)) or ids(self, text))
+    sizes, ids = [], RecordEncoder._tokenize
+    monkeypatch.setattr(RecordEncoder, "_tokenize", lambda self, text: sizes.append(len(text)) or ids(self, text))
     tracemalloc.start()
     prepare([tmp_path / "in.txt"], tmp_path / "out", 2048)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert max(sizes) < 2 * encoding.PIECE and sum(sizes) < 1.01 * 4_400_000
+    assert max(sizes) < 2 * encoder.CHUNK_SIZE and sum(sizes) < 1.01 * 4_400_000
     assert peak < 10 * 4_400_000
 
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from dalsegno.models import load_model
-from llm.data.tokenizer import learn_tokenizer, load_tokenizer
+from llm.data.tokenizer import load_tokenizer, train_tokenizer
 from llm.errors import UserError
 from llm.eval.judge import Judge, entropy
 from tests.harness import FSDP, TENSOR, assert_close, assert_identical
@@ -114,13 +114,13 @@ def test_what_each_objective_reports_and_refuses(reference, caplog):
 
 @pytest.fixture
 def judge(documents, tmp_path):
-    tokenizer = learn_tokenizer("train:280", documents)
+    tokenizer = train_tokenizer("train:280", documents)
     sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 32, "initializer_range": 0.5}
     model = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(vocab_size=280, eos_token_id=0, bos_token_id=0, **sizes)
     )
     model.eval().save_pretrained(tmp_path / "judge")
-    tokenizer.model.save(str(tmp_path / "judge/tokenizer.json"))
+    tokenizer.backend.save(str(tmp_path / "judge/tokenizer.json"))
     return str(tmp_path / "judge"), model, tokenizer
 
 

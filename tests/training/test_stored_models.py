@@ -154,7 +154,7 @@ def test_tasks_without_a_validation_set(new_run, task):
 
 @pytest.mark.parametrize("bos", [True, False])
 def test_a_start_token_is_added_exactly_if_training_had_it(new_run, corpus, tmp_path, bos):
-    tokenizer = load_tokenizer("bytes").model
+    tokenizer = load_tokenizer("bytes").backend
     tokenizer.add_special_tokens(["<s>"])
     if not bos:  # so that the file is wrong in both cases
         tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
