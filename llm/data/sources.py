@@ -94,8 +94,7 @@ class _SourceOpener:
         paths.extend((config.validation or {}).values())
         self._prepared: dict[str, PreparedDataset] = {}
         for path in dict.fromkeys(paths):
-            is_always_raw = path.startswith("hf://") or glob.has_magic(path)
-            dataset = None if is_always_raw else open_dataset(path)
+            dataset = open_prepared(path)
             if dataset is not None:
                 self._prepared[path] = dataset
 
@@ -115,8 +114,7 @@ class _SourceOpener:
         try:
             dataset = _prepare_into_cache(PrepareJob([path], self._seq_len, settings, tokenizer=tokenizer))
         except InputNotFound:
-            command = _prepare_command(path, self._config, settings, self._seq_len)
-            raise UserError(f"There is no data at {path}. Prepare it with:\n  {command}") from None
+            raise UserError(missing_data_message(path, self._config, settings, self._seq_len)) from None
         self._collect_tokenizer(path, dataset)
         return dataset
 
@@ -153,6 +151,13 @@ class _SourceOpener:
             self._tokenizers.append(_NamedTokenizer(path, tokenizer))
 
 
+def open_prepared(path: str) -> PreparedDataset | None:
+    """Open the data set at a source's path. Returns None if the path names raw files, or nothing."""
+    if path.startswith("hf://") or glob.has_magic(path):
+        return None
+    return open_dataset(path)
+
+
 def _prepare_into_cache(job: PrepareJob) -> PreparedDataset:
     """Run the job unless its result is in the cache. Of the ranks on a node, one prepares while the others wait."""
     _ = job.files  # so that a missing input is reported before a tokenizer is downloaded
@@ -167,8 +172,8 @@ def _prepare_into_cache(job: PrepareJob) -> PreparedDataset:
     return dataset
 
 
-def _prepare_command(path: str, config: DataConfig, settings: PrepareConfig, seq_len: int) -> str:
-    """Spell out the `dalsegno prepare` command that would make the data set at `path`."""
+def missing_data_message(path: str, config: DataConfig, settings: PrepareConfig, seq_len: int) -> str:
+    """Say that nothing is at `path`, and spell out the `dalsegno prepare` command that would make the data set."""
     tokenizer = settings.tokenizer or config.tokenizer or "TOKENIZER"
     arguments = ["dalsegno", "prepare", config.made_from or "YOUR_FILES", "--out", path]
     arguments += ["--tokenizer", tokenizer, "--seq-len", str(seq_len)]
@@ -180,4 +185,4 @@ def _prepare_command(path: str, config: DataConfig, settings: PrepareConfig, seq
             arguments.append(f"--no-{option}")
         else:
             arguments += [f"--{option}", str(value)]
-    return shlex.join(arguments)
+    return f"There is no data at {path}. Prepare it with:\n  {shlex.join(arguments)}"
