@@ -11,7 +11,7 @@ from collections.abc import Callable
 from composer import Logger, State
 
 from llm.step_logger import StepLogger, Values
-from llm.trackers.base import Tracker, split
+from llm.trackers.base import Tracker, scalars_and_histograms
 
 log = logging.getLogger("dalsegno")
 MAX_WAITING = 20_000  # rows; the oldest make room
@@ -97,7 +97,7 @@ class Relay(StepLogger):
             time.sleep(0.0005)
 
     def _write(self, step: int, values: Values) -> None:
-        self.tracker.write(step, *split(values))
+        self.tracker.write(step, *scalars_and_histograms(values))
 
     def _try(self, work: Callable[[], None]) -> bool:
         self._calling_since = time.monotonic()

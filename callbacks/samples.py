@@ -12,9 +12,9 @@ from composer.utils import model_eval_mode
 from llm.composer_model import LanguageModel
 from llm.config.callbacks import SamplingConfig
 from llm.errors import RunError, UserError
-from llm.eval.generate import Sampling
-from llm.eval.judge import entropy, load_judge
-from llm.eval.writer import Writer
+from llm.eval.generate import SamplingParams
+from llm.eval.reference_lm import entropy, load_reference_lm
+from llm.eval.text_generator import TextGenerator
 from llm.optim.averages import Weights
 from llm.parallel.ranks import Ranks
 from llm.seeds import derive_seed
@@ -30,7 +30,7 @@ class Samples(Callback):
         self,
         config: SamplingConfig,
         every: int,
-        writer: Writer,
+        writer: TextGenerator,
         model: LanguageModel,
         weights: Weights,
         store: Store,
@@ -47,13 +47,13 @@ class Samples(Callback):
                 f"callbacks.sampling needs {needed} tokens for a prompt and its sample, more than max_seq_len."
             )
         if config.judge:
-            ranks.first(lambda: bool(load_judge(config.judge)))  # so that a wrong name is found before step 1
+            ranks.first(lambda: bool(load_reference_lm(config.judge)))  # so that a wrong name is found before step 1
 
     def batch_end(self, state: State, logger: Logger) -> None:
         step, config, net = int(state.timestamp.batch), self.config, self.writer.net
         if step % self.every and step != state.max_duration.value:
             return
-        sampling = Sampling(config.temperature, config.top_k, config.top_p, self.writer.tokenizer.vocab_size)
+        sampling = SamplingParams(config.temperature, config.top_k, config.top_p, self.writer.tokenizer.vocab_size)
         samples = []
         with self.weights.using(None), model_eval_mode(self.model), self.model.autocast(net.device):
             for number, prompt in enumerate(self.prompts):
@@ -75,7 +75,7 @@ class Samples(Callback):
         ]
         metrics = {"samples/entropy": statistics.fmean(row["entropy"] for row in rows)}
         if self.config.judge:
-            scores = load_judge(self.config.judge).perplexities(whole, tokenizer, self.writer.net.device)
+            scores = load_reference_lm(self.config.judge).perplexities(whole, tokenizer, self.writer.net.device)
             metrics["samples/generative_perplexity"] = statistics.fmean(scores)
             for row, score in zip(rows, scores, strict=True):
                 row["perplexity"] = score if math.isfinite(score) else None

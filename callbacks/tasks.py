@@ -7,7 +7,7 @@ from composer import Callback, Logger, State
 from composer.utils import model_eval_mode
 
 from llm.composer_model import LanguageModel
-from llm.eval.choices import Task
+from llm.eval.multiple_choice import MultipleChoiceTask
 from llm.optim.averages import Weights
 
 log = logging.getLogger("dalsegno")
@@ -16,7 +16,7 @@ log = logging.getLogger("dalsegno")
 class Tasks(Callback):
     def __init__(
         self,
-        tasks: dict[str, Task],
+        tasks: dict[str, MultipleChoiceTask],
         model: LanguageModel,
         weights: Weights,
         batch_tokens: int,

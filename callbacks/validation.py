@@ -5,7 +5,7 @@ import time
 import torch
 from composer import Callback, Logger, State
 
-from llm.eval.totals import Totals, batch_totals
+from llm.eval.totals import LossTotals, batch_totals
 from llm.parallel.mesh import Layout
 from llm.step import StepStatus
 
@@ -35,7 +35,7 @@ class Validation(Callback):
         metrics = {
             f"{metric}/{name}": value
             for name, sums in sets.items()
-            for metric, value in Totals(*self.layout.sum(sums.tolist())).metrics().items()
+            for metric, value in LossTotals(*self.layout.sum(sums.tolist())).metrics().items()
         }
         self.status.validated_step, self.status.val_loss = int(state.timestamp.batch), metrics.get("loss/eval")
         logger.log_metrics(metrics | {"time/validation": time.perf_counter() - self._started})

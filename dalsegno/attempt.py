@@ -28,7 +28,7 @@ from llm.checkpoint.state import training_tensors
 from llm.config.base import parse_time, seconds
 from llm.credentials import redact
 from llm.errors import UserError
-from llm.eval.writer import Writer
+from llm.eval.text_generator import TextGenerator
 from llm.optim.averages import Weights
 from llm.optim.build import build_optimizer
 from llm.step import StepStatus
@@ -141,7 +141,7 @@ class Attempt:
             yield CompileCache(cache, config.run_name, setup.layout.device, ranks.local_rank == 0, ranks.rank == 0)
         if chosen := config.callbacks.sampling:
             writer, every = (
-                Writer(self.model.net, config.objective, setup.data.tokenizer),
+                TextGenerator(self.model.net, config.objective, setup.data.tokenizer),
                 setup.clock.steps(chosen.interval),
             )
             yield Samples(chosen, every, writer, self.model, self.weights, store, ranks, config.seed)

@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from dalsegno.config import RunConfig
 from dalsegno.config_errors import REQUIRED, Mistakes, config_error, validate
 from dalsegno.config_schema import names_of, sections_in
-from dalsegno.inheritance import leaves_model_open, with_stored_model
+from dalsegno.inheritance import inherit_architecture, inherits_architecture
 from llm.errors import UserError
 from llm.text import decode_text
 
@@ -48,9 +48,9 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
     values = _resolve(tree, "", mistakes)
     values.pop("variables", None)
 
-    if leaves_model_open(values):
+    if inherits_architecture(values):
         _refuse_before_reading_the_stored_model(values, mistakes, path)
-        values = with_stored_model(values)
+        values = inherit_architecture(values)
     config, mistakes = validate(values, mistakes)
     if config is None:
         raise config_error(mistakes, str(path))

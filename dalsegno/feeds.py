@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dalsegno.config import RunConfig
-from dalsegno.stored import with_origin
+from dalsegno.stored import read_starting_model
 from llm.config.base import seconds
 from llm.data.collator import Collator
 from llm.data.loader import BatchPipeline, TrainLoader, ValidationLoader
@@ -37,7 +37,7 @@ def open_sources(config: RunConfig, ranks: Ranks) -> tuple[RunConfig, Sources]:
     patience = seconds(config.store_timeout)
 
     def of_model() -> Tokenizer:
-        return with_origin(config.save_folder, config.load_path or "", lambda stored: stored.tokenizer())
+        return read_starting_model(config.save_folder, config.load_path or "", lambda stored: stored.tokenizer())
 
     def find() -> list[str]:
         own = of_model if config.load_path else None

@@ -1,4 +1,4 @@
-"""Our causal models in lm-evaluation-harness.
+"""An adapter that runs our causal models in lm-evaluation-harness.
 
 python -m dalsegno.harness --model dalsegno --model_args path=runs/mine --tasks lambada_openai
 """
@@ -11,8 +11,8 @@ import torch
 from dalsegno import messages
 from dalsegno.models import load_model
 from llm.errors import RunError, UserError
-from llm.eval.generate import Sampling, generate
-from llm.eval.likelihood import Request, require_causal, score
+from llm.eval.generate import SamplingParams, generate
+from llm.eval.likelihood import Request, require_causal, score_continuations
 
 try:
     from lm_eval.api.model import TemplateLM
@@ -21,12 +21,20 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "lm_eval":
         raise
-    MISSING = 'lm-evaluation-harness is not installed. Install the extra: pip install ".[harness]"'
-    raise (SystemExit if __name__ == "__main__" else ImportError)(MISSING) from None
+    _NOT_INSTALLED = 'lm-evaluation-harness is not installed. Install the extra: pip install ".[harness]"'
+    if __name__ == "__main__":
+        raise SystemExit(_NOT_INSTALLED) from None
+    raise ImportError(_NOT_INSTALLED) from None
+
+# From the harness's device names to ours. Its command asks for cuda:0 by default, even where there is no GPU.
+_DEVICES = {"auto": "auto", "cpu": "cpu", "gpu": "gpu", "cuda": "gpu", "cuda:0": "auto"}
+_AUTO_BATCH_SIZE = 8
 
 
 @register_model("dalsegno")
 class HarnessModel(TemplateLM):
+    """A stored model behind the harness's `LM` interface, in one process. `path` is as for `load_model`."""
+
     def __init__(
         self,
         path: str,
@@ -35,54 +43,81 @@ class HarnessModel(TemplateLM):
         batch_size: int | str = 1,
         max_batch_size: int | None = None,
     ) -> None:
-        """A batch holds as many tokens as `batch_size` full rows; `auto` stands for `max_batch_size`, or 8."""
+        """A batch has as many tokens as `batch_size` full-length sequences. `auto` means `max_batch_size`, or 8."""
         super().__init__()
-        if device not in ("auto", "cpu", "gpu", "cuda", "cuda:0"):
+        if device not in _DEVICES:
             raise UserError(f"The device {device!r} is not cpu or cuda. Choose among GPUs with CUDA_VISIBLE_DEVICES.")
-        # The harness's command asks for cuda:0 by default, even where there is none.
-        self.model = load_model(path, {"cuda:0": "auto", "cuda": "gpu"}.get(device, device), average)
+        self.model = load_model(path, _DEVICES[device], average)
         require_causal(self.model.net)
         self._device = self.model.net.device
-        rows = (max_batch_size or 8) if str(batch_size).startswith("auto") else int(batch_size)
-        self.batch_tokens = rows * self.model.net.max_seq_len
+        if str(batch_size).startswith("auto"):
+            batch_size = max_batch_size or _AUTO_BATCH_SIZE
+        self.batch_tokens = int(batch_size) * self.model.net.max_seq_len
 
     @property
     def eot_token_id(self) -> int:
+        """The token that stands in for an empty context."""
         return self.model.tokenizer.as_prompt([])[0]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        """Tokenize a text. Unless `add_special_tokens` is False, a BOS token comes first if training had one."""
         tokenizer = self.model.tokenizer
-        return ([] if add_special_tokens is False else tokenizer.prefix_ids) + tokenizer.encode(string)
+        token_ids = tokenizer.encode(string)
+        if add_special_tokens is False:
+            return token_ids
+        return tokenizer.prefix_ids + token_ids
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        asked = [Request(context or [self.eot_token_id], ending) for _, context, ending in requests]
-        return [(-nll, greedy) for nll, greedy in score(self.model.net, asked, self.batch_tokens, greedy=True)]
+        """Return each continuation's log-likelihood, and whether greedy decoding gives it."""
+        tokenized = [Request(context or [self.eot_token_id], continuation) for _, context, continuation in requests]
+        scores = score_continuations(self.model.net, tokenized, self.batch_tokens, check_greedy=True)
+        return [(-score.nll, score.is_greedy) for score in scores]
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        asked = [Request([self.eot_token_id], self.tok_encode(request.args[0], False)) for request in requests]
-        return [-found.nll for found in score(self.model.net, asked, self.batch_tokens)]
+        """Return the log-likelihood of each whole text, however long."""
+        tokenized = []
+        for request in requests:
+            token_ids = self.tok_encode(request.args[0], add_special_tokens=False)
+            tokenized.append(Request([self.eot_token_id], token_ids))
+        scores = score_continuations(self.model.net, tokenized, self.batch_tokens)
+        return [-score.nll for score in scores]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        return [self._continue(*request.args) for request in requests]
+        """Continue each context, up to the first of its stop strings."""
+        return [self._generate_one(*request.args) for request in requests]
 
-    def _continue(self, context: str, given: dict[str, Any]) -> str:
-        net, tokenizer = self.model.net, self.model.tokenizer
-        options: dict[str, Any] = dict(normalize_gen_kwargs(given))
-        stops, count = [stop for stop in options.pop("until") if stop], options.pop("max_gen_toks")
-        temperature = options.pop("temperature", 1.0) * options.pop("do_sample")
-        sampling = Sampling(temperature, options.pop("top_k", None), options.pop("top_p", None), tokenizer.vocab_size)
+    def _generate_one(self, context: str, gen_kwargs: dict[str, Any]) -> str:
+        tokenizer = self.model.tokenizer
+        options: dict[str, Any] = dict(normalize_gen_kwargs(gen_kwargs))
+        stop_strings = [stop for stop in options.pop("until") if stop]
+        max_new_tokens = options.pop("max_gen_toks")
+        temperature = options.pop("temperature", 1.0)
+        if not options.pop("do_sample"):
+            temperature = 0.0
+        top_k = options.pop("top_k", None)
+        top_p = options.pop("top_p", None)
+        sampling = SamplingParams(temperature, top_k, top_p, tokenizer.vocab_size)
         if options:
             raise UserError(f"The task asks for {', '.join(options)} in generation, which dalsegno does not have.")
-        room = net.max_seq_len - count if count < net.max_seq_len else net.max_seq_len
-        prompt = torch.tensor([self.tok_encode(context)[-room:] or [self.eot_token_id]], device=self._device)
 
-        def has_stopped(new: torch.Tensor) -> bool:
-            return any(map(tokenizer.decode(new[0].tolist()).__contains__, stops))
+        def has_stop_string(new_ids: torch.Tensor) -> bool:
+            new_text = tokenizer.decode(new_ids[0].tolist())
+            return any(stop in new_text for stop in stop_strings)
 
-        seed = int(torch.randint(2**31, ()))  # from the stream that the harness seeds
-        ids = generate(net, prompt, count, sampling, seed, tokenizer.eos_id, has_stopped)[0].tolist()
-        text = tokenizer.decode([index for index in ids if index != tokenizer.eos_id])
-        return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+        prompt = self._encode_prompt(context, max_new_tokens)
+        seed = int(torch.randint(2**31, ()))  # from the global generator, which the harness seeds
+        new_ids = generate(self.model.net, prompt, max_new_tokens, sampling, seed, tokenizer.eos_id, has_stop_string)
+        text = tokenizer.decode([token_id for token_id in new_ids[0].tolist() if token_id != tokenizer.eos_id])
+        stop_positions = [text.index(stop) for stop in stop_strings if stop in text]
+        return text[: min(stop_positions, default=len(text))]
+
+    def _encode_prompt(self, context: str, max_new_tokens: int) -> torch.Tensor:
+        """Return token ids [1, length], truncated on the left to leave room for the new tokens if they can fit."""
+        max_length = self.model.net.max_seq_len
+        if max_new_tokens < max_length:
+            max_length -= max_new_tokens
+        token_ids = self.tok_encode(context)[-max_length:] or [self.eot_token_id]
+        return torch.tensor([token_ids], device=self._device)
 
 
 if __name__ == "__main__":

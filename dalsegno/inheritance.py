@@ -1,39 +1,58 @@
-"""A config that names `load_path` may leave the architecture to the model stored there."""
+"""Fill in a config's architecture from the model at its `load_path`. This happens before the config is validated."""
 
 from typing import Any
 
 from llm.checkpoint.description import TRAINING_ONLY
 from llm.config.base import seconds
 
-Tree = dict[str, Any]
+RawConfig = dict[str, Any]
 
 
-def leaves_model_open(values: Tree) -> bool:
-    model = values.get("model", {})
-    return bool(values.get("load_path")) and isinstance(model, dict) and "d_model" not in model
+def inherits_architecture(config: RawConfig) -> bool:
+    """Whether the config has a `load_path`, and leaves the architecture to it by not setting `model.d_model`."""
+    model = config.get("model", {})
+    return bool(config.get("load_path")) and isinstance(model, dict) and "d_model" not in model
 
 
-def with_stored_model(values: Tree) -> Tree:
-    """What the config gives holds; the rest of `model`, and `objective` and `max_seq_len`, come from the store."""
+def inherit_architecture(config: RawConfig) -> RawConfig:
+    """Return the config with the stored model's `model`, `objective` and `max_seq_len` as its defaults."""
     from dalsegno.config import RunConfig
-    from dalsegno.stored import with_origin  # slow to import, and most configs do without
+    from dalsegno.stored import read_starting_model  # slow to import, and most configs do not need it
 
-    folder = values.get("save_folder", f"runs/{values['run_name']}")
-    patience = seconds(values.get("store_timeout", RunConfig.model_fields["store_timeout"].default))
-    stored = with_origin(folder and str(folder), str(values["load_path"]), lambda found: found.description, patience)
-    inherited = {"max_seq_len": stored.max_seq_len, "objective": stored.objective.model_dump()}
-    return inherited | values | {"model": _over(_architecture(stored.model.model_dump()), values.get("model", {}))}
+    save_folder = config.get("save_folder", f"runs/{config['run_name']}")
+    store_timeout = config.get("store_timeout", RunConfig.model_fields["store_timeout"].default)
+    description = read_starting_model(
+        str(save_folder) if save_folder else None,
+        str(config["load_path"]),
+        lambda stored: stored.description,
+        seconds(store_timeout),
+    )
+
+    merged = {"max_seq_len": description.max_seq_len, "objective": description.objective.model_dump()}
+    merged.update(config)
+    stored_architecture = _without_training_keys(description.model.model_dump())
+    merged["model"] = _deep_merge(stored_architecture, config.get("model", {}))
+    return merged
 
 
-def _architecture(section: Tree, prefix: str = "") -> Tree:
-    return {
-        key: _architecture(value, f"{prefix}{key}.") if isinstance(value, dict) else value
-        for key, value in section.items()
-        if not f"{prefix}{key}".startswith(TRAINING_ONLY)
-    }
+def _without_training_keys(section: RawConfig, prefix: str = "") -> RawConfig:
+    """Drop the keys of `model`, such as dropout, that affect training and not what the weights mean."""
+    kept = {}
+    for key, value in section.items():
+        dotted_key = prefix + key
+        if dotted_key.startswith(TRAINING_ONLY):
+            continue
+        if isinstance(value, dict):
+            value = _without_training_keys(value, f"{dotted_key}.")
+        kept[key] = value
+    return kept
 
 
-def _over(defaults: Any, given: Any) -> Any:
-    if not (isinstance(defaults, dict) and isinstance(given, dict)):
-        return given
-    return defaults | {key: _over(defaults.get(key), value) for key, value in given.items()}
+def _deep_merge(defaults: Any, overrides: Any) -> Any:
+    """Merge dicts key by key. Anything else in `overrides` replaces the default."""
+    if not isinstance(defaults, dict) or not isinstance(overrides, dict):
+        return overrides
+    merged = dict(defaults)
+    for key, value in overrides.items():
+        merged[key] = _deep_merge(defaults.get(key), value)
+    return merged

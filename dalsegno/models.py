@@ -1,37 +1,41 @@
-"""A trained model, loaded into one process."""
+"""`load_model`, which loads a trained model into one process."""
 
 from dataclasses import dataclass
 
 import torch
 
 from dalsegno.machine import pick_device
-from dalsegno.stored import with_model
+from dalsegno.stored import read_stored_model
 from dalsegno.weights import load_weights
 from llm.checkpoint.description import ModelDescription
 from llm.checkpoint.stored import StoredModel
-from llm.eval.writer import Writer
+from llm.eval.text_generator import TextGenerator
 from llm.model.transformer import Transformer
 from llm.objectives.build import build_objective
 
 
 @dataclass(frozen=True)
-class Model(Writer):
+class LoadedModel(TextGenerator):
+    """A trained model in eval mode, with its tokenizer and config. `net`, `tokenizer` and `generate` are public."""
+
     description: ModelDescription
-    origin: str  # which weights these are, in words
+    origin: str  # where the weights came from, such as "step 600 of runs/mine"
 
 
-def load_model(location: str, device: str = "auto", average: str | None = None) -> Model:
-    """A run folder's newest intact checkpoint, a `step-N` folder, an export, a Hugging Face folder or `hf:NAME`.
+def load_model(location: str, device: str = "auto", average: str | None = None) -> LoadedModel:
+    """Load a run folder's newest intact checkpoint, a `step-N` folder, an export, a Hugging Face folder or `hf:NAME`.
 
-    `device` is auto, cpu or gpu. `average` names one of a checkpoint's averages, in place of its live weights.
+    `device` is auto, cpu or gpu. `average` names one of a checkpoint's weight averages, to load instead of its weights.
     """
 
-    def load(stored: StoredModel) -> Model:
-        described, tokenizer = stored.description, stored.tokenizer()
-        role = build_objective(described.objective, described.model).role
+    def load(stored: StoredModel) -> LoadedModel:
+        description = stored.description
+        tokenizer = stored.tokenizer()
+        objective = build_objective(description.objective, description.model)
         with torch.device("meta"):
-            net = Transformer(described.model, described.max_seq_len, role)
-        load_weights(net.to_empty(device=pick_device(device)), stored)
-        return Model(net.eval(), described.objective, tokenizer, described, stored.name)
+            net = Transformer(description.model, description.max_seq_len, objective.role)
+        net.to_empty(device=pick_device(device))
+        load_weights(net, stored)
+        return LoadedModel(net.eval(), description.objective, tokenizer, description, stored.name)
 
-    return with_model(str(location), load, average)
+    return read_stored_model(str(location), load, average)

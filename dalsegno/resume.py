@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from dalsegno.continuity import check_continuity, check_new_phase
 from dalsegno.setup import Setup
-from dalsegno.stored import with_model
+from dalsegno.stored import read_stored_model
 from dalsegno.weights import load_weights
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.manifest import Manifest
@@ -93,7 +93,7 @@ def restore(setup: Setup, folder: RunFolder, net: Transformer, weights: Weights)
         history = ranks.first(lambda: _history(own[own.index(checkpoint) :]))
         return StartingPoint(checkpoint.state, metrics, history, saved=True)
     if config.load_path:
-        return with_model(config.load_path, begin, config.load_average, folder.patience)
+        return read_stored_model(config.load_path, begin, config.load_average, folder.patience)
     initialize(net, config.seed)
     for buffer in net.buffers():
         dist.broadcast(buffer, src=0)  # spectral filters come from an eigensolver, which machines may round differently

@@ -1,50 +1,42 @@
-"""What `dalsegno eval` was asked, and the process of one of its ranks."""
+"""The entry point of each rank that `dalsegno eval` launches. Its one argument is an `EvalJob` as JSON."""
 
 import os
 import signal
 import sys
-from typing import Literal
 
 from dalsegno import messages
 from dalsegno.printing import show
 from dalsegno.rank import run_and_exit
 from dalsegno.signals import STOP_SIGNALS
-from llm.config.base import Section
-from llm.config.tasks import TaskConfig
+from llm.eval.job import EvalJob
+
+_STDOUT = 1
+_STDERR = 2
 
 
-class Scoring(Section):
-    model: str
-    data: str | None = None
-    task: TaskConfig | None = None
-    average: str | None = None
-    device: Literal["auto", "cpu", "gpu"] = "auto"
-    limit: int | None = None  # of the data's rows
-    seq_len: int | None = None
-    batch_tokens: int | None = None
-    endings: bool = False
-    as_json: bool = False
+def evaluate_and_print(job: EvalJob) -> int:
+    """Run the job, print its result on rank 0, and return the exit code."""
+    from dalsegno.evaluation import evaluate  # imports torch, which the launcher must not
 
-
-def run(job: Scoring) -> int:
-    from dalsegno.evaluation import evaluate
-
-    output = os.dup(1)
-    os.dup2(2, 1)  # native libraries print too, and standard output is for the result alone
+    # Standard output is for the result alone. Native libraries print too, so the file descriptor is redirected.
+    real_stdout = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
     result = evaluate(job)
     sys.stdout.flush()
-    os.dup2(output, 1)
+    os.dup2(real_stdout, _STDOUT)
+
     if int(os.environ.get("RANK", 0)) == 0:
         show(result, job.as_json)
     return 0
 
 
-def main(request: str) -> None:
-    """The launcher starts ranks with the stop signals blocked. Scoring has nothing to save, so they end it at once."""
+def main(job_json: str) -> None:
+    """Run one rank, and exit the process."""
+    # The launcher starts ranks with the stop signals blocked. An evaluation has nothing to save, so let them kill it.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     messages.configure_logging(quiet=os.environ.get("RANK", "0") != "0")
-    run_and_exit(lambda: run(Scoring.model_validate_json(request)))
+    run_and_exit(lambda: evaluate_and_print(EvalJob.model_validate_json(job_json)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""From what a user gives as MODEL or `load_path` to the stored model that it names."""
+"""Resolve a MODEL argument or `load_path` to a checkpoint, an export or a Hugging Face model.
+
+The functions take a callback rather than return the model. A checkpoint turns out to be corrupt only while it is being
+read, and the callback is then called again with the one before it.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -6,46 +10,68 @@ from typing import TypeVar
 from llm.checkpoint.reader import Checkpoint, NoCheckpoint, find_checkpoints, load_newest_intact
 from llm.checkpoint.stored import EXPORT_FILE, CheckpointModel, ExportedModel, FolderModel, StoredModel
 from llm.errors import UserError
-from llm.hf.folder import CONFIG, PREFIX, HuggingFaceModel
+from llm.hf.folder import CONFIG_FILE, HUB_PREFIX, HuggingFaceModel
 from llm.stores import open_store, retry
 
 T = TypeVar("T")
 
 
-def with_model(location: str, use: Callable[[StoredModel], T], average: str | None = None, patience: float = 0.0) -> T:
-    """Call `use`, for a run folder on one checkpoint after another until one proves intact."""
-    if folder := _folder_model(location, patience):
+def read_stored_model(
+    location: str, read: Callable[[StoredModel], T], average: str | None = None, store_timeout: float = 0.0
+) -> T:
+    """Call `read` on the model at `location`. For a run folder, that is its newest intact checkpoint.
+
+    `average` names one of a checkpoint's weight averages. A store is retried for `store_timeout` seconds.
+    """
+    folder_model = _open_folder_model(location, store_timeout)
+    if folder_model is not None:
         if average is not None:
-            raise UserError(f"{location} holds one set of weights, so no average {average!r}. Only checkpoints do.")
-        return use(folder)
+            raise UserError(
+                f"{location} has one set of weights, so no average {average!r}. Only checkpoints have them."
+            )
+        return read(folder_model)
     try:
-        return _with_newest(find_checkpoints(location, patience), use, average)
+        return _read_newest_intact(find_checkpoints(location, store_timeout), read, average)
     except NoCheckpoint:
-        kinds = "a run folder, one of its checkpoints/step-N, an exported folder, or hf:NAME"
-        raise UserError(f"There is no checkpoint or model at {location}. Give {kinds}.") from None
+        raise UserError(
+            f"There is no checkpoint or model at {location}. "
+            "Give a run folder, one of its checkpoints/step-N, an exported folder, or hf:NAME."
+        ) from None
 
 
-def with_origin(save_folder: str | None, load_path: str, use: Callable[[StoredModel], T], patience: float = 0.0) -> T:
-    """The run's own checkpoint once it has one, so that a relaunch does not depend on `load_path`."""
+def read_starting_model(
+    save_folder: str | None, load_path: str, read: Callable[[StoredModel], T], store_timeout: float = 0.0
+) -> T:
+    """Call `read` on the run's newest intact checkpoint, or on `load_path` if it has no checkpoint yet.
+
+    This way a relaunch does not depend on `load_path` still being there.
+    """
     try:
-        own = find_checkpoints(save_folder, patience) if save_folder else []
+        checkpoints = find_checkpoints(save_folder, store_timeout) if save_folder else []
     except NoCheckpoint:
-        own = []
-    return _with_newest(own, use, None) if own else with_model(load_path, use, patience=patience)
+        checkpoints = []
+    if checkpoints:
+        return _read_newest_intact(checkpoints, read, average=None)
+    return read_stored_model(load_path, read, store_timeout=store_timeout)
 
 
-def _with_newest(checkpoints: list[Checkpoint], use: Callable[[StoredModel], T], average: str | None) -> T:
-    return load_newest_intact(checkpoints, lambda checkpoint: use(CheckpointModel(checkpoint, average)))[1]
+def _read_newest_intact(checkpoints: list[Checkpoint], read: Callable[[StoredModel], T], average: str | None) -> T:
+    _, result = load_newest_intact(checkpoints, lambda checkpoint: read(CheckpointModel(checkpoint, average)))
+    return result
 
 
-def _folder_model(location: str, patience: float) -> FolderModel | None:
+def _open_folder_model(location: str, store_timeout: float) -> FolderModel | None:
+    """Return the export or Hugging Face model at `location`, or None if it is neither."""
     if location.startswith("hf://"):
         raise UserError(f"{location}: a model on the hub is written hf:NAME, as in hf:openai-community/gpt2.")
-    if location.startswith(PREFIX):
+    if location.startswith(HUB_PREFIX):
         return HuggingFaceModel(location)
+
     store = open_store(location)
-    if (record := retry(lambda: store.read_json(EXPORT_FILE), patience)) is not None:
-        return ExportedModel(store, record, patience)
-    if retry(lambda: store.read_json(CONFIG), patience) is not None:
-        return HuggingFaceModel(location, patience)
+    export_record = retry(lambda: store.read_json(EXPORT_FILE), store_timeout)
+    if export_record is not None:
+        return ExportedModel(store, export_record, store_timeout)
+    hf_config = retry(lambda: store.read_json(CONFIG_FILE), store_timeout)
+    if hf_config is not None:
+        return HuggingFaceModel(location, store_timeout)
     return None

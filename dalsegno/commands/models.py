@@ -77,10 +77,11 @@ def eval(
         raise UserError("--seq-len needs --data.")
     from dalsegno import scoring
     from dalsegno.launcher import LaunchConfig, launch, visible_gpus
+    from llm.eval.job import EvalJob
 
     given["task"] = {"path": task, "convention": str(convention or "token"), "limit": limit} if task else None
     given["device"] = str(device)
-    job = scoring.Scoring(**{key: given[key] for key in scoring.Scoring.model_fields})
+    job = EvalJob(**{key: given[key] for key in EvalJob.model_fields})
     ranks = ranks or (1 if device == "cpu" else max(visible_gpus(), 1))
     raise typer.Exit(launch([job.model_dump_json()], LaunchConfig(ranks), grace=10, module=scoring.__name__))
 

@@ -1,192 +1,346 @@
-// The sections of the page, from the runs' data. It shares one module with charts.js.
+// Builds the sections of the page from the runs' data, which `describe_run` in runs.py has embedded in it.
+// This file is appended to charts.js to form one module, so it uses that file's names without importing them.
 
 const byId = (id) => document.getElementById(id);
-const runs = JSON.parse(byId("data").textContent), several = runs.length > 1;
-const hue = (index) => `var(--c${index % 8})`;
-const DASHES = ["none", "6 3", "2 2", "8 3 2 3"];
-runs.forEach((run, index) => {
-  run.color = hue(index);
-  run.label = runs.filter((other) => other.name === run.name).length > 1 ? run.location : run.name;
-});
+const runs = JSON.parse(byId("data").textContent);
+const isComparison = runs.length > 1;
 
-const swatch = (background) => html("span", { class: "swatch", style: { background } });
-const named = (run) => (several ? [swatch(run.color), run.label] : [run.label]);
-const heading = (run) => (several ? [html("h3", {}, named(run))] : []);
-const note = (text) => html("p", { class: "muted" }, text);
-const sum = (values) => values.reduce((a, b) => a + b, 0);
-const table = (head, rows) =>
-  html("table", {}, [head, ...rows].map((row, n) =>
-    html("tr", {}, row.map((cell) => html(n ? "td" : "th", {}, cell)))));
+const NUM_COLORS = 8; // --c0 to --c7 in page.css
+const DASH_PATTERNS = ["none", "6 3", "2 2", "8 3 2 3"];
 
-function section(id, children) {
+function paletteColor(index) {
+  return `var(--c${index % NUM_COLORS})`;
+}
+
+for (const [index, run] of runs.entries()) {
+  const sharesName = runs.some((other) => other !== run && other.name === run.name);
+  run.label = sharesName ? run.location : run.name;
+  run.color = paletteColor(index);
+}
+
+// ---- Helpers
+
+function sum(values) {
+  return values.reduce((a, b) => a + b, 0);
+}
+
+function formatDuration(seconds) {
+  for (const [unit, unitSeconds] of [["d", 86400], ["h", 3600], ["min", 60]]) {
+    if (seconds >= 2 * unitSeconds) return `${roundTo(seconds / unitSeconds, 3)} ${unit}`;
+  }
+  return `${roundTo(seconds, 3)} s`;
+}
+
+function swatch(background) {
+  return html("span", { class: "swatch", style: { background } });
+}
+
+function runLabel(run) {
+  return isComparison ? [swatch(run.color), run.label] : [run.label];
+}
+
+/** The nodes that introduce a run's part of a section: none, unless runs are compared. */
+function runHeading(run) {
+  return isComparison ? [html("h3", {}, runLabel(run))] : [];
+}
+
+function note(text) {
+  return html("p", { class: "muted" }, text);
+}
+
+function table(header, rows) {
+  const tableRow = (cellTag, cells) => html("tr", {}, cells.map((cell) => html(cellTag, {}, cell)));
+  return html("table", {}, tableRow("th", header), rows.map((cells) => tableRow("td", cells)));
+}
+
+/** Fill a section of page.html, or hide it if there is nothing to show. */
+function fillSection(id, children) {
   byId(id).append(...children);
-  byId(id).hidden = !children.length;
+  byId(id).hidden = children.length === 0;
 }
 
-function duration(seconds) {
-  const [unit, size] = [["d", 86400], ["h", 3600], ["min", 60]].find(([, size]) => seconds >= 2 * size) ?? ["s", 1];
-  return `${+(seconds / size).toPrecision(3)} ${unit}`;
+// ---- The summary table
+
+function summarySection() {
+  const countMarks = (run, kind) => formatInteger(run.marks.filter((mark) => mark.kind === kind).length);
+  const metric = (key, format) => (run) => (key in run.summary ? format(run.summary[key]) : "–");
+  const nameAndLocation = (run) => {
+    const location = run.label === run.location ? "" : run.location;
+    return [...runLabel(run), html("div", { class: "muted" }, location)];
+  };
+  // Each column's title, and the function that gives its cell for a run.
+  const columns = {
+    Run: nameAndLocation,
+    Steps: metric("step", formatInteger),
+    Tokens: metric("tokens", formatCompact),
+    "Training loss": metric("loss/train/total", formatCompact),
+    "Validation loss": metric("loss/eval", formatCompact),
+    "Tokens/s, median": metric("throughput/tokens_per_sec", formatInteger),
+    "MFU, median": metric("throughput/mfu", formatPercent),
+    Time: (run) => formatDuration(sum(Object.values(run.time))),
+    Restarts: (run) => countMarks(run, "restart"),
+    Skips: metric("skips", formatInteger),
+    "Roll-backs": (run) => countMarks(run, "rollback"),
+  };
+  const rows = runs.map((run) => Object.values(columns).map((cellOf) => cellOf(run)));
+  return [table(Object.keys(columns), rows)];
 }
 
-const view = {
+// ---- The charts
+
+/** The number of tokens that a run had seen at `step`, interpolated between the points that the page has. */
+function tokensAtStep(run, step) {
+  const [steps, tokens] = run.tokens;
+  let after = steps.findIndex((knownStep) => knownStep >= step);
+  if (after < 0) after = steps.length - 1;
+  const stepBefore = steps[after - 1] ?? 0;
+  const tokensBefore = tokens[after - 1] ?? 0;
+  const tokensSince = ((tokens[after] - tokensBefore) * (step - stepBefore)) / (steps[after] - stepBefore);
+  return tokensBefore + tokensSince || 0; // NaN if the run has no token counts
+}
+
+// The x-axis that all charts share, in steps or in tokens.
+const xAxis = {
   charts: [],
-  shown: null,
+  zoomedRange: null,
+
   range() {
-    return this.shown ?? [0, Math.max(1, ...runs.map((run) => this.place(run, run.summary.step)))];
+    if (this.zoomedRange) return this.zoomedRange;
+    const ends = runs.map((run) => this.position(run, run.summary.step));
+    return [0, Math.max(1, ...ends)];
   },
-  place(run, step) {
-    if (byId("axis").value === "steps") return step;
-    const [steps, tokens] = run.tokens, found = steps.findIndex((known) => known >= step);
-    const after = found < 0 ? steps.length - 1 : found,
-      [from, before] = [steps[after - 1] ?? 0, tokens[after - 1] ?? 0];
-    return before + ((tokens[after] - before) * (step - from)) / (steps[after] - from) || 0;
+
+  position(run, step) {
+    return byId("axis").value === "steps" ? step : tokensAtStep(run, step);
   },
+
+  /** Show [from, to] in every chart. Null, or a range narrower than 1, shows everything. */
   zoom(range) {
-    this.shown = range && range[1] - range[0] >= 1 ? range : null;
-    byId("whole").disabled = !this.shown;
-    this.charts.forEach((chart) => chart.draw());
+    const isWideEnough = range !== null && range[1] - range[0] >= 1;
+    this.zoomedRange = isWideEnough ? range : null;
+    byId("show-all").disabled = !isWideEnough;
+    for (const chart of this.charts) chart.draw();
   },
 };
 
-function summary() {
-  const count = (run, kind) => run.marks.filter((mark) => mark.kind === kind).length;
-  const metric = (key, format) => (run) => (key in run.summary ? format(run.summary[key]) : "–");
-  const columns = {
-    Run: (run) => [...named(run), html("div", { class: "muted" }, run.label === run.location ? "" : run.location)],
-    Steps: metric("step", whole),
-    Tokens: metric("tokens", short),
-    "Training loss": metric("loss/train/total", short),
-    "Validation loss": metric("loss/eval", short),
-    "Tokens/s, median": metric("throughput/tokens_per_sec", whole),
-    "MFU, median": metric("throughput/mfu", percent),
-    Time: (run) => duration(sum(Object.values(run.time))),
-    Restarts: (run) => whole(count(run, "restart")),
-    Skips: metric("skips", whole),
-    "Roll-backs": (run) => whole(count(run, "rollback")),
-  };
-  return [table(Object.keys(columns), runs.map((run) => Object.values(columns).map((cell) => cell(run))))];
+// Each chart shows the metrics that match its `keys`. `firstColor` gives the validation loss one colour in both charts.
+const CHART_SPECS = [
+  { title: "Loss", keys: /^loss\/(train\/total|eval)$/, large: true },
+  { title: "Validation loss", keys: /^loss\/(average\/[^/]+\/)?eval/, large: true, firstColor: 1 },
+  { title: "Task accuracy", keys: /^acc(_norm)?\//, large: true, format: formatPercent },
+  { title: "Learning rate", keys: /^lr$/ },
+  { title: "Gradient norm", keys: /^grad_norm$/, log: true },
+  { title: "Tokens per second", keys: /^throughput\/tokens_per_sec$/ },
+  { title: "MFU", keys: /^throughput\/mfu$/, format: formatPercent },
+];
+
+/** A metric's name in a legend: "validation web" for loss/eval/web. */
+function metricLabel(key) {
+  return key
+    .replace(/^loss\/train\/total$/, "training")
+    .replace(/^loss\/eval(\/|$)/, "validation$1")
+    .replace(/^loss\/average\/([^/]+)\/eval/, "average $1")
+    .replace("/", " ");
 }
 
-function charts() {
-  const plain = (key) =>
-    key.replace(/^loss\/train\/total$/, "training").replace(/^loss\/eval(\/|$)/, "validation$1")
-      .replace(/^loss\/average\/([^/]+)\/eval/, "average $1").replace("/", " ");
-  const kinds = [
-    { title: "Loss", keys: /^loss\/(train\/total|eval)$/, large: true },
-    { title: "Validation loss", keys: /^loss\/(average\/[^/]+\/)?eval/, large: true },
-    { title: "Task accuracy", keys: /^acc(_norm)?\//, large: true, format: percent },
-    { title: "Learning rate", keys: /^lr$/ },
-    { title: "Gradient norm", keys: /^grad_norm$/, log: true },
-    { title: "Tokens per second", keys: /^throughput\/tokens_per_sec$/ },
-    { title: "MFU", keys: /^throughput\/mfu$/, format: percent },
-  ];
-  const marks = runs.flatMap((run) => run.marks.map((mark) => ({ ...mark, run, color: several ? run.color : "" })));
-  const first = (key) => ["loss/eval", "loss/train/total"].indexOf(key);
-  const every = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))].sort().sort((a, b) => first(b) - first(a));
-  for (const kind of kinds) {
-    const keys = every.filter((key) => kind.keys.test(key));
-    // Colour tells runs apart, and dashes their curves. A single run has the colours to itself.
-    const series = runs.flatMap((run, number) => keys.flatMap((key, index) => key in run.curves ? {
-      ...run.curves[key],
-      run,
-      label: several ? `${run.label}${keys.length > 1 || kind.large ? `, ${plain(key)}` : ""}` : plain(key),
-      color: several ? run.color : hue(index + (kind.title === "Validation loss")),
-      dash: DASHES[(several ? index + Math.floor(number / 8) : Math.floor(index / 8)) % DASHES.length],
-    } : []));
-    if (series.length) view.charts.push(new Chart({ ...kind, series, marks, view }));
+/** The metrics of all runs: the training loss, the validation loss, and then the rest alphabetically. */
+function sortedMetricKeys() {
+  const keys = new Set(runs.flatMap((run) => Object.keys(run.curves)));
+  const leading = ["loss/train/total", "loss/eval"].filter((key) => keys.has(key));
+  const rest = [...keys].filter((key) => !leading.includes(key)).sort();
+  return [...leading, ...rest];
+}
+
+/** In a comparison, colours tell runs apart and dashes their metrics. For a single run, colours tell metrics apart. */
+function chartSeries(spec, keys) {
+  const series = [];
+  for (const [runIndex, run] of runs.entries()) {
+    for (const [keyIndex, key] of keys.entries()) {
+      if (!(key in run.curves)) continue;
+      let label = metricLabel(key);
+      let color = paletteColor(keyIndex + (spec.firstColor ?? 0));
+      let dashIndex = Math.floor(keyIndex / NUM_COLORS); // the dashes change whenever the colours start over
+      if (isComparison) {
+        label = keys.length > 1 || spec.large ? `${run.label}, ${label}` : run.label;
+        color = run.color;
+        dashIndex = keyIndex + Math.floor(runIndex / NUM_COLORS);
+      }
+      series.push({ ...run.curves[key], run, label, color, dash: DASH_PATTERNS[dashIndex % DASH_PATTERNS.length] });
+    }
   }
-  return view.charts.length ? view.charts.map((chart) => chart.node) : [note("No step has been logged yet.")];
+  return series;
 }
 
-function time(run) {
-  const order = ["forward", "data_wait", "backward", "communication", "optimizer", "validation", "checkpoint", "other"];
-  const parts = Object.entries(run.time), total = sum(Object.values(run.time));
-  const color = (part) => hue(Math.max(order.indexOf(part), 0));
-  const text = (part, seconds) =>
-    `${part.replace("_", " ")} ${duration(seconds)} (${+((100 * seconds) / total).toFixed(1)}%)`;
-  const piece = ([part, seconds]) =>
-    html("span", { title: text(part, seconds), style: { background: color(part), flexGrow: (100 * seconds) / total } });
-  const key = ([part, seconds]) => html("span", {}, swatch(color(part)), text(part, seconds));
+function chartsSection() {
+  const marks = runs.flatMap((run) => {
+    const color = isComparison ? run.color : ""; // otherwise page.css colours a mark by its kind
+    return run.marks.map((mark) => ({ ...mark, run, color }));
+  });
+  const allKeys = sortedMetricKeys();
+  for (const spec of CHART_SPECS) {
+    const series = chartSeries(spec, allKeys.filter((key) => spec.keys.test(key)));
+    if (series.length) xAxis.charts.push(new Chart({ ...spec, series, marks, xAxis }));
+  }
+  if (!xAxis.charts.length) return [note("No step has been logged yet.")];
+  return xAxis.charts.map((chart) => chart.node);
+}
+
+// ---- Where the time went
+
+// In the order of their colours. "compute" is shown instead of "forward" and the like, and takes the first.
+const ACTIVITIES = [
+  "forward", "data_wait", "backward", "communication", "optimizer", "validation", "checkpoint", "other",
+];
+
+function timeBreakdown(run) {
+  const total = sum(Object.values(run.time));
   if (!total) return [];
-  return [...heading(run),
-    html("div", { class: "bar" }, parts.map(piece)), html("div", { class: "legend" }, parts.map(key))];
+  const bar = html("div", { class: "bar" });
+  const legend = html("div", { class: "legend" });
+  for (const [activity, seconds] of Object.entries(run.time)) {
+    const color = paletteColor(Math.max(ACTIVITIES.indexOf(activity), 0));
+    const percent = (100 * seconds) / total;
+    const text = `${activity.replace("_", " ")} ${formatDuration(seconds)} (${Number(percent.toFixed(1))}%)`;
+    bar.append(html("span", { title: text, style: { background: color, flexGrow: percent } }));
+    legend.append(html("span", {}, swatch(color), text));
+  }
+  return [...runHeading(run), bar, legend];
 }
 
-function heatMap({ block, steps, percent: rows }) {
-  const size = { width: steps.length, height: rows.length, style: { height: `${Math.max(80, 2 * rows.length)}px` } };
-  const canvas = html("canvas", { ...size, role: "img", "aria-label": `Expert load in block ${block}` });
+// ---- Expert load
+
+// The heat map's colours in page.css, and what each stands for.
+const LOAD_COLORS = { idle: "no token", cold: "a quarter or less", even: "an even share", hot: "four times or more" };
+
+/** The heat map's colours in the current light or dark theme, each as [red, green, blue]. */
+function readLoadPalette() {
+  const theme = getComputedStyle(document.documentElement);
+  const palette = {};
+  for (const name of Object.keys(LOAD_COLORS)) {
+    const hexPairs = theme.getPropertyValue(`--${name}`).match(/\w\w/g);
+    palette[name] = hexPairs.map((pair) => parseInt(pair, 16));
+  }
+  return palette;
+}
+
+/** The colour for a load in percent of an even share. The scale is logarithmic, and ends at a factor of 4. */
+function loadColor(percent, palette) {
+  if (percent === 0) return palette.idle;
+  const extreme = percent < 100 ? palette.cold : palette.hot;
+  const strength = Math.min(Math.abs(Math.log2(percent / 100)) / 2, 1);
+  return palette.even.map((channel, index) => channel + strength * (extreme[index] - channel));
+}
+
+/** One block's expert loads, as a canvas with a row of pixels for each expert and a column for each of `steps`. */
+function expertHeatmap({ block, steps, percent }) {
+  const numExperts = percent.length;
+  const canvas = html("canvas", {
+    width: steps.length,
+    height: numExperts,
+    style: { height: `${Math.max(80, 2 * numExperts)}px` },
+    role: "img",
+    "aria-label": `Expert load in block ${block}`,
+  });
+
   const paint = () => {
-    const theme = getComputedStyle(document.documentElement), pen = canvas.getContext("2d");
-    const [cold, even, hot, idle] = ["cold", "even", "hot", "idle"].map((name) =>
-      theme.getPropertyValue(`--${name}`).match(/\w\w/g).map((hex) => parseInt(hex, 16)));
-    const image = pen.createImageData(steps.length, rows.length);
-    rows.flat().forEach((share, index) => {
-      const [end, far] = [share < 100 ? cold : hot, Math.min(Math.abs(Math.log2(share / 100)) / 2, 1)];
-      image.data.set([...(share ? even.map((own, n) => own + far * (end[n] - own)) : idle), 255], 4 * index);
-    });
-    pen.putImageData(image, 0, 0);
+    const palette = readLoadPalette();
+    const context = canvas.getContext("2d");
+    const image = context.createImageData(steps.length, numExperts);
+    for (const [pixel, load] of percent.flat().entries()) {
+      image.data.set([...loadColor(load, palette), 255], 4 * pixel);
+    }
+    context.putImageData(image, 0, 0);
   };
   paint();
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", paint);
+
   canvas.onpointermove = (event) => {
-    const cell = (share, count) => Math.min(Math.max(Math.floor(share * count), 0), count - 1);
-    const column = cell(event.offsetX / canvas.clientWidth, steps.length);
-    const expert = cell(event.offsetY / canvas.clientHeight, rows.length);
-    showTip(event, [`Expert ${expert}, up to step ${whole(steps[column])}: ${rows[expert][column]}% of an even share`]);
+    const cellAt = (fraction, count) => clamp(Math.floor(fraction * count), 0, count - 1);
+    const column = cellAt(event.offsetX / canvas.clientWidth, steps.length);
+    const expert = cellAt(event.offsetY / canvas.clientHeight, numExperts);
+    const step = formatInteger(steps[column]);
+    showTooltip(event, [`Expert ${expert}, up to step ${step}: ${percent[expert][column]}% of an even share`]);
   };
-  canvas.onpointerleave = (event) => showTip(event, []);
-  const ends = [`step ${whole(steps[0])}`, `block ${block}`, whole(steps.at(-1))].map((text) => html("span", {}, text));
-  return html("div", {}, canvas, html("div", { class: "ends muted" }, ends));
+  canvas.onpointerleave = (event) => showTooltip(event, []);
+
+  const labels = [`step ${formatInteger(steps[0])}`, `block ${block}`, formatInteger(steps.at(-1))];
+  const axis = html("div", { class: "ends muted" }, labels.map((text) => html("span", {}, text)));
+  return html("div", {}, canvas, axis);
 }
 
-function experts() {
-  const routed = runs.filter((run) => run.experts.length);
-  const scale = { idle: "no token", cold: "a quarter or less", even: "an even share", hot: "four times or more" };
-  const keys = Object.entries(scale).map(([name, text]) => html("span", {}, swatch(`var(--${name})`), text));
-  const maps = routed.flatMap((run) => [...heading(run), html("div", { class: "tiles" }, run.experts.map(heatMap))]);
-  return routed.length ? [...maps,
-    html("p", { class: "legend" }, html("span", {}, "A row for each expert:"), keys)] : [];
+function expertsSection() {
+  const children = [];
+  for (const run of runs) {
+    if (!run.experts.length) continue;
+    children.push(...runHeading(run), html("div", { class: "tiles" }, run.experts.map(expertHeatmap)));
+  }
+  if (!children.length) return [];
+  const scale = Object.entries(LOAD_COLORS).map(([name, text]) => html("span", {}, swatch(`var(--${name})`), text));
+  return [...children, html("p", { class: "legend" }, html("span", {}, "A row for each expert:"), scale)];
 }
 
-function samples(run) {
-  const { count, shown } = run.samples;
-  if (!count) return [];
-  const choice = html("select", {}, shown.map(({ step }) => html("option", {}, whole(step))));
-  const tiles = html("div", { class: "tiles" }), cut = note("");
-  choice.onchange = () => {
-    const own = shown[choice.selectedIndex];
-    tiles.replaceChildren(...own.texts.map(([prompt, rest]) => html("pre", {}, html("b", {}, prompt), rest)));
-    const part =
-      `${own.texts.length} of ${own.count} samples, from ${shown.length} of ${count} steps. All are in samples/.`;
-    cut.textContent = own.texts.length < own.count || shown.length < count ? part : "";
+// ---- Samples, events and settings
+
+/** A run's generated samples, with a menu to choose the step. */
+function sampleBrowser(run) {
+  const { count: totalSteps, shown: shownSteps } = run.samples;
+  if (!totalSteps) return [];
+  const menu = html("select", {}, shownSteps.map(({ step }) => html("option", {}, formatInteger(step))));
+  const tiles = html("div", { class: "tiles" });
+  const omissionNote = note("");
+
+  menu.onchange = () => {
+    const { texts, count: totalSamples } = shownSteps[menu.selectedIndex];
+    const samples = texts.map(([prompt, continuation]) => html("pre", {}, html("b", {}, prompt), continuation));
+    tiles.replaceChildren(...samples);
+    omissionNote.textContent = "";
+    if (texts.length < totalSamples || shownSteps.length < totalSteps) {
+      omissionNote.textContent =
+        `${texts.length} of ${totalSamples} samples, from ${shownSteps.length} of ${totalSteps} steps. ` +
+        "All are in samples/.";
+    }
   };
-  choice.selectedIndex = shown.length - 1;
-  choice.onchange();
-  return [...heading(run), html("label", {}, "Step ", choice), tiles, cut];
+  menu.selectedIndex = shownSteps.length - 1;
+  menu.onchange();
+  return [...runHeading(run), html("label", {}, "Step ", menu), tiles, omissionNote];
 }
 
-function events() {
+function eventsSection() {
   const rows = runs.flatMap((run) =>
-    run.marks.map(({ step, kind, text }) => [named(run), whole(step), [markKey(kind), text]]));
-  const fold = html("details", rows.length <= 12 ? { open: "" } : {}, html("summary", {}, `${rows.length} in all`));
-  return rows.length ? [fill(fold, {}, [table(["Run", "Step", "What happened"], rows)])] : [];
+    run.marks.map(({ step, kind, text }) => [runLabel(run), formatInteger(step), [markIcon(kind), text]]));
+  if (!rows.length) return [];
+  const summary = html("summary", {}, `${rows.length} in all`);
+  const details = html("details", {}, summary, table(["Run", "Step", "What happened"], rows));
+  details.open = rows.length <= 12;
+  return [details];
 }
 
-function settings() {
+function settingsTable(keys) {
+  const rows = keys.map((key) => [key, ...runs.map((run) => run.settings[key] ?? "–")]);
+  return table(["Key", ...runs.map(runLabel)], rows);
+}
+
+function settingsSection() {
   const keys = [...new Set(runs.flatMap((run) => Object.keys(run.settings)))];
-  const list = (own) =>
-    table(["Key", ...runs.map(named)], own.map((key) => [key, ...runs.map((run) => run.settings[key] ?? "–")]));
-  const differing = keys.filter((key) => runs.some((run) => run.settings[key] !== runs[0].settings[key]));
-  const all = html("details", {}, html("summary", {}, `All ${keys.length}`), list(keys));
-  return keys.length ? [...(differing.length ? [note("Those that differ"), list(differing)] : []), all] : [];
+  if (!keys.length) return [];
+  const allSettings = html("details", {}, html("summary", {}, `All ${keys.length}`), settingsTable(keys));
+  const differingKeys = keys.filter((key) => runs.some((run) => run.settings[key] !== runs[0].settings[key]));
+  if (!differingKeys.length) return [allSettings];
+  return [note("Those that differ"), settingsTable(differingKeys), allSettings];
 }
 
-document.title = document.querySelector("h1").textContent = runs.map((run) => run.name).join(" · ");
-byId("whole").onclick = byId("axis").onchange = () => view.zoom(null);
-section("summary", summary());
-section("charts", charts());
-section("time", runs.flatMap(time));
-section("experts", experts());
-section("samples", runs.flatMap(samples));
-section("events", events());
-section("settings", settings());
+// ---- The page
+
+const pageTitle = runs.map((run) => run.name).join(" · ");
+document.title = pageTitle;
+document.querySelector("h1").textContent = pageTitle;
+byId("show-all").onclick = () => xAxis.zoom(null);
+byId("axis").onchange = () => xAxis.zoom(null);
+
+fillSection("summary", summarySection());
+fillSection("charts", chartsSection());
+fillSection("time", runs.flatMap(timeBreakdown));
+fillSection("experts", expertsSection());
+fillSection("samples", runs.flatMap(sampleBrowser));
+fillSection("events", eventsSection());
+fillSection("settings", settingsSection());

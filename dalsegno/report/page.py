@@ -1,4 +1,4 @@
-"""Runs, style and script in one HTML file, whose policy lets nothing else load or run."""
+"""Put the runs' data, the style and the scripts into one HTML file."""
 
 import base64
 import hashlib
@@ -11,44 +11,61 @@ from typing import Any
 from dalsegno import __version__
 from dalsegno.report.runs import describe_run
 from llm.errors import UserError
-from llm.stores import open_store
+from llm.stores import Store, open_store
 
 REPORT = "report.html"
 
 
 def write_report(locations: Sequence[str], out: str | None = None) -> str:
-    """Returns where the page went: by default into the folder of a single local run, or else the present one."""
+    """Write the report of the run folders at `locations`, and return its path."""
     stores = [open_store(location) for location in locations]
     if out is None:
-        out = str(stores[0].local_path(REPORT) or REPORT) if len(stores) == 1 else REPORT
+        out = _default_path(stores)
     if not out.lower().endswith((".html", ".htm")):
         raise UserError(f"--out needs a file name that ends in .html, not {out!r}.")
-    folder, slash, name = out.rpartition("/")
-    target = open_store(folder + slash or ".")
-    target.write(name, render([describe_run(store) for store in stores]))
+    folder, slash, file_name = out.rpartition("/")
+    destination = open_store(folder + slash or ".")
+    runs = [describe_run(store) for store in stores]
+    destination.write(file_name, render(runs))
     return out
 
 
+def _default_path(stores: list[Store]) -> str:
+    """The report of one local run goes into its folder, and any other into the working directory."""
+    if len(stores) == 1:
+        return str(stores[0].local_path(REPORT) or REPORT)
+    return REPORT
+
+
 def render(runs: list[dict[str, Any]]) -> bytes:
-    files = resources.files(__package__)
-    style = (files / "page.css").read_text("utf-8")
-    script = "\n".join((files / name).read_text("utf-8") for name in ("charts.js", "page.js"))
-    policy = [
+    """Return the page for runs as `describe_run` gives them."""
+    style = _read_asset("page.css")
+    script = "\n".join([_read_asset("charts.js"), _read_asset("page.js")])
+    data = json.dumps(runs, separators=(",", ":"), allow_nan=False)
+    data = data.replace("<", r"\u003c")  # without `<`, the data can neither close its element nor open a comment
+    policy = _content_security_policy(script, style)
+    template = Template(_read_asset("page.html"))
+    return template.substitute(policy=policy, style=style, script=script, data=data, version=__version__).encode()
+
+
+def _read_asset(name: str) -> str:
+    return (resources.files(__package__) / name).read_text("utf-8")
+
+
+def _content_security_policy(script: str, style: str) -> str:
+    """Return a policy that lets nothing load or run but this script and this style."""
+    directives = [
         "default-src 'none'",
-        f"script-src {_digest(script)}",
-        f"style-src {_digest(style)}",
-        "img-src data:",  # for the empty icon, without which a browser asks for one
+        f"script-src {_hash_source(script)}",
+        f"style-src {_hash_source(style)}",
+        "img-src data:",  # for the empty icon, without which a browser requests one
         "base-uri 'none'",
         "form-action 'none'",
         "require-trusted-types-for 'script'",
     ]
-    # With no `<` in it, the data can neither end its element nor open a comment.
-    data = json.dumps(runs, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c")
-    page = Template((files / "page.html").read_text("utf-8"))
-    return page.substitute(
-        policy="; ".join(policy), style=style, script=script, data=data, version=__version__
-    ).encode()
+    return "; ".join(directives)
 
 
-def _digest(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+def _hash_source(text: str) -> str:
+    digest = hashlib.sha256(text.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

@@ -1,4 +1,4 @@
-"""What the page shows of one run, gathered from its folder."""
+"""Gather from a run folder what the report shows of that run."""
 
 import gzip
 import io
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import yaml
 
-from dalsegno.report import reduce
-from dalsegno.report.columns import Metrics, read_metrics
+from dalsegno.report import downsample
+from dalsegno.report.metrics import Metrics, read_metrics
+from dalsegno.report.timing import time_breakdown
 from llm.checkpoint.reader import Checkpoint, list_checkpoints
 from llm.checkpoint.records import RUN_FILE, RUN_VERSION, Rollback, read_records, read_rollbacks, record_numbers
 from llm.credentials import redact
@@ -20,123 +21,185 @@ from llm.stores import Store
 from llm.text import decode_text
 
 log = logging.getLogger("dalsegno")
-_SAMPLE_STEPS, _SAMPLES, _SAMPLE_LENGTH = 12, 16, 4000
-_NOT_CURVES = ("step", "tokens", "guard/", "time/")
+
+Mark = dict[str, Any]  # an event that the charts mark: its `kind`, `step` and `text`
+
+_MAX_SAMPLE_STEPS = 12
+_MAX_SAMPLES_PER_STEP = 16
+_MAX_SAMPLE_CHARACTERS = 4000
+_NOT_CHARTED = ("step", "tokens", "guard/", "time/")
 
 
-def describe_run(store: Store, disk: Store | None = None) -> dict[str, Any]:
-    """`disk` is where a job that is just ending has its own metrics.jsonl."""
-    identity = store.read_json(RUN_FILE)
-    if not isinstance(identity, dict):
-        raise UserError(f"There is no run at {store.url}. Give a run's save_folder, which holds {RUN_FILE}.")
-    check_version(f"The run folder {store.url}", identity.get("version"), RUN_VERSION)
-    rollbacks, settings = read_rollbacks(store), _settings(store)
-    metrics = _metrics(store, disk or store, rollbacks)
-    numbers, last = metrics.numbers, metrics.last_step
-    skipped = numbers["guard/skipped"].steps if "guard/skipped" in numbers else np.zeros(0, int)
-    marks = _marks(store, rollbacks, last)
-    marks += [
-        {"kind": "skip", "step": step, "text": "Skipped: not finite" if n == 1 else f"{n} steps skipped from here on"}
-        for step, n in reduce.clusters(skipped)
-    ]
-    texts = {
-        "name": settings.get("run_name") or store.url.rpartition("/")[2],
-        "location": store.url,
-        "settings": settings,
-        "marks": sorted(marks, key=lambda mark: mark["step"]),
-        "samples": _samples(store, last),
-    }
-    return redact(texts) | {
-        "summary": _summary(metrics) | {"skips": len(skipped)},
-        "tokens": reduce.thinned(numbers["tokens"]) if "tokens" in numbers else [[], []],
-        "curves": {redact(k): reduce.curve(own) for k, own in numbers.items() if not k.startswith(_NOT_CURVES)},
-        "time": reduce.time_split(numbers),
-        "experts": [{"block": block, **reduce.heat(loads)} for block, loads in sorted(metrics.loads.items())],
-    }
+def describe_run(store: Store, local_store: Store | None = None) -> dict[str, Any]:
+    """Return one run's data for page.js, with credentials redacted.
+
+    A job that reports on itself passes `local_store`, whose metrics.jsonl may be ahead of that in an object store.
+    """
+    run_record = store.read_json(RUN_FILE)
+    if not isinstance(run_record, dict):
+        raise UserError(f"There is no run at {store.url}. Give a run's save_folder, which contains {RUN_FILE}.")
+    check_version(f"The run folder {store.url}", run_record.get("version"), RUN_VERSION)
+    rollbacks = read_rollbacks(store)
+    settings = _read_settings(store)
+    metrics = _read_latest_metrics(store, local_store or store, rollbacks)
+    scalars = metrics.scalars
+
+    skipped_steps = scalars["guard/skipped"].steps if "guard/skipped" in scalars else np.zeros(0, int)
+    marks = _rollback_and_restart_marks(store, rollbacks, metrics.last_step) + _skip_marks(skipped_steps)
+    run = redact(
+        {
+            "name": settings.get("run_name") or store.url.rpartition("/")[2],
+            "location": store.url,
+            "settings": settings,
+            "marks": sorted(marks, key=lambda mark: mark["step"]),
+            "samples": _read_samples(store, metrics.last_step),
+        }
+    )
+
+    run["summary"] = _summarize(metrics, num_skips=len(skipped_steps))
+    run["tokens"] = downsample.subsample(scalars["tokens"]) if "tokens" in scalars else [[], []]
+    run["curves"] = {}
+    for key, series in scalars.items():
+        if not key.startswith(_NOT_CHARTED):
+            run["curves"][redact(key)] = downsample.curve(series)
+    run["time"] = time_breakdown(scalars)
+    run["experts"] = []
+    for layer, loads in sorted(metrics.expert_loads.items()):
+        run["experts"].append({"block": layer, **downsample.heatmap(loads)})
+    return run
 
 
-def _metrics(store: Store, disk: Store, rollbacks: list[Rollback]) -> Metrics:
-    """From metrics.jsonl, unless the newest checkpoint's copy goes further, as it may in an object store."""
+def _read_latest_metrics(store: Store, local_store: Store, rollbacks: list[Rollback]) -> Metrics:
+    """Read metrics.jsonl, or the newest checkpoint's copy if that goes further, as it may in an object store."""
     try:
-        with disk.open("metrics.jsonl") as file:
-            metrics = read_metrics(file, f"{disk.url}/metrics.jsonl")
+        with local_store.open("metrics.jsonl") as file:
+            metrics = read_metrics(file, f"{local_store.url}/metrics.jsonl")
     except FileNotFoundError:
         metrics = Metrics()
-    for id in list_checkpoints(store.list("checkpoints"), rollbacks).usable:
-        if id.step <= metrics.last_step:
+
+    for checkpoint_id in list_checkpoints(store.list("checkpoints"), rollbacks).usable:  # newest first
+        if checkpoint_id.step <= metrics.last_step:
             break
         try:
-            packed = Checkpoint(store, id).read("metrics.jsonl.gz")
+            compressed = Checkpoint(store, checkpoint_id).read("metrics.jsonl.gz")
         except Corrupt as error:
-            log.warning(f"Passing over the metrics in the checkpoint of {id}: {error}.")
-        else:
-            with gzip.open(io.BytesIO(packed)) as copy:
-                return read_metrics(io.BufferedReader(copy), f"the checkpoint of {id}")
+            log.warning(f"Skipping the metrics in the checkpoint of {checkpoint_id}: {error}.")
+            continue
+        with gzip.open(io.BytesIO(compressed)) as copy:
+            return read_metrics(io.BufferedReader(copy), f"the checkpoint of {checkpoint_id}")
     return metrics
 
 
-def _summary(metrics: Metrics) -> dict[str, Any]:
-    finite = {key: column.finite().values for key, column in metrics.numbers.items()}
-    latest = {key: float(values[-1]) for key, values in finite.items() if len(values)}
-    usual = {key: float(np.median(finite[key])) for key in latest if key.startswith("throughput/")}
-    return latest | usual | {"step": metrics.last_step}
+def _summarize(metrics: Metrics, num_skips: int) -> dict[str, Any]:
+    """Return the last finite value of each metric, or for throughput the median."""
+    summary: dict[str, Any] = {}
+    for key, series in metrics.scalars.items():
+        values = series.finite().values
+        if len(values) == 0:
+            continue
+        if key.startswith("throughput/"):
+            summary[key] = float(np.median(values))
+        else:
+            summary[key] = float(values[-1])
+    summary["step"] = metrics.last_step
+    summary["skips"] = num_skips
+    return summary
 
 
-def _marks(store: Store, rollbacks: list[Rollback], last: int) -> list[dict[str, Any]]:
-    attempts = zip(record_numbers(store, "attempts"), read_records(store, "attempts"), strict=False)
-    started = {number: record for number, record in attempts if "start_step" in record}  # the rest died before that
+def _rollback_and_restart_marks(store: Store, rollbacks: list[Rollback], last_step: int) -> list[Mark]:
+    """Every attempt but the first follows either a rollback or a restart."""
+    attempts = {}
+    for number, record in zip(record_numbers(store, "attempts"), read_records(store, "attempts"), strict=False):
+        if "start_step" in record:  # otherwise it died during start-up
+            attempts[number] = record
+
     marks = []
     for rollback in rollbacks:
         text = f"Rolled back at step {rollback.noticed}: {rollback.reason}"
-        if after := started.pop(rollback.attempt + 1, None):
-            text += f". Went on from step {after['start_step']}"
+        next_attempt = attempts.pop(rollback.attempt + 1, None)
+        if next_attempt:
+            text += f". Resumed from step {next_attempt['start_step']}"
         marks.append({"kind": "rollback", "step": rollback.onset, "text": text})
-    for number, record in list(started.items())[1:]:
-        if record["start_step"] < last:  # or it has trained nothing, like the relaunch of a finished run
-            ranks = f"{record['ranks']} rank{'s' * (record['ranks'] > 1)}"
-            text = f"Restarted as attempt {number} on {ranks}, {record['started']}"
-            marks.append({"kind": "restart", "step": record["start_step"], "text": text})
+
+    restarts = list(attempts.items())[1:]
+    for number, record in restarts:
+        if record["start_step"] >= last_step:
+            continue  # it trained nothing, like the relaunch of a finished run
+        noun = "ranks" if record["ranks"] > 1 else "rank"
+        text = f"Restarted as attempt {number} on {record['ranks']} {noun}, {record['started']}"
+        marks.append({"kind": "restart", "step": record["start_step"], "text": text})
     return marks
 
 
-def _samples(store: Store, last: int) -> dict[str, Any]:
-    found = (re.fullmatch(r"samples/step-(\d+)\.jsonl", key) for key in store.list("samples"))
-    keys = {int(match[1]): match[0] for match in found if match and int(match[1]) <= last}  # later steps were lost
-    steps, shown = sorted(keys), []
-    for step in (steps[index] for index in reduce.spread(len(steps), _SAMPLE_STEPS)):
-        name = f"{store.url}/{keys[step]}"
-        lines = [line for line in decode_text(store.read(keys[step]), name).split("\n") if line.strip()]
-        try:
-            texts = [_sample(json.loads(line)) for line in lines[:_SAMPLES]]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise UserError(f"{name} needs a JSON object with `prompt` and `text` on each line. Remove it.") from None
-        shown.append({"step": step, "count": len(lines), "texts": texts})
+def _skip_marks(skipped_steps: np.ndarray) -> list[Mark]:
+    marks = []
+    for step, count in downsample.count_in_bins(skipped_steps):
+        text = "Skipped: not finite" if count == 1 else f"{count} steps skipped from here on"
+        marks.append({"kind": "skip", "step": step, "text": text})
+    return marks
+
+
+def _read_samples(store: Store, last_step: int) -> dict[str, Any]:
+    """Return how many steps have generated samples, and the samples of some evenly spaced ones."""
+    keys_by_step = {}
+    for key in store.list("samples"):
+        match = re.fullmatch(r"samples/step-(\d+)\.jsonl", key)
+        if match and int(match[1]) <= last_step:  # a later step was lost to a preemption or a rollback
+            keys_by_step[int(match[1])] = key
+
+    steps = sorted(keys_by_step)
+    shown = []
+    for index in downsample.evenly_spaced(len(steps), _MAX_SAMPLE_STEPS):
+        step = steps[index]
+        shown.append({"step": step, **_read_sample_file(store, keys_by_step[step])})
     return {"count": len(steps), "shown": shown}
 
 
-def _sample(row: dict[str, Any]) -> list[str]:
-    """The prompt and what follows it. Redacted before it is cut, since half a secret would not be recognised."""
-    prompt, text = redact(row["prompt"]), redact(row["text"])
-    text = text[:_SAMPLE_LENGTH] + " […]" * (len(text) > _SAMPLE_LENGTH)
-    return [prompt, text.removeprefix(prompt)] if text.startswith(prompt) else ["", text]
-
-
-def _settings(store: Store) -> dict[str, str]:
-    name = f"{store.url}/config.yaml"
+def _read_sample_file(store: Store, key: str) -> dict[str, Any]:
+    """Return the `count` of samples in the file, and the `texts` of the first few."""
+    file_name = f"{store.url}/{key}"
+    lines = [line for line in decode_text(store.read(key), file_name).split("\n") if line.strip()]
     try:
-        tree = yaml.safe_load(decode_text(store.read("config.yaml"), name))
+        texts = [_prompt_and_continuation(json.loads(line)) for line in lines[:_MAX_SAMPLES_PER_STEP]]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{file_name} needs a JSON object with `prompt` and `text` on each line. Remove it.") from None
+    return {"count": len(lines), "texts": texts}
+
+
+def _prompt_and_continuation(sample: dict[str, Any]) -> list[str]:
+    # Redact before truncating, because half a secret would not be recognised.
+    prompt = redact(sample["prompt"])
+    text = redact(sample["text"])
+    if len(text) > _MAX_SAMPLE_CHARACTERS:
+        text = text[:_MAX_SAMPLE_CHARACTERS] + " […]"
+    if text.startswith(prompt):
+        return [prompt, text.removeprefix(prompt)]
+    return ["", text]
+
+
+def _read_settings(store: Store) -> dict[str, str]:
+    """Return the run's config.yaml as text by dotted key."""
+    file_name = f"{store.url}/config.yaml"
+    try:
+        config = yaml.safe_load(decode_text(store.read("config.yaml"), file_name))
     except FileNotFoundError:
-        return {}  # the first launch has not come that far
+        return {}  # the first launch has not written it yet
     except yaml.YAMLError:
-        tree = None
-    if not isinstance(tree, dict):
-        raise UserError(f"{name} is damaged. Remove it, or launch the run again, which writes it anew.")
+        config = None
+    if not isinstance(config, dict):
+        raise UserError(f"{file_name} is damaged. Remove it, or launch the run again, which rewrites it.")
+    return _flatten_to_text(redact(config))
 
-    def flatten(prefix: str, value: Any) -> dict[str, str]:
+
+def _flatten_to_text(section: dict[Any, Any], prefix: str = "") -> dict[str, str]:
+    """An empty section is kept, as `{}`, since that is how a logger or callback is switched on."""
+    settings = {}
+    for key, value in section.items():
+        dotted_key = f"{prefix}{key}"
         if isinstance(value, dict) and value:
-            return {
-                path: text for key, item in value.items() for path, text in flatten(f"{prefix}.{key}", item).items()
-            }
-        return {prefix[1:]: value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)}
-
-    return flatten("", redact(tree))
+            settings.update(_flatten_to_text(value, f"{dotted_key}."))
+        elif isinstance(value, str):
+            settings[dotted_key] = value
+        else:
+            settings[dotted_key] = json.dumps(value, default=str, ensure_ascii=False)
+    return settings

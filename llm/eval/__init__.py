@@ -1,1 +1,1 @@
-"""Scoring and sampling."""
+"""Evaluation and text generation: validation metrics, multiple-choice tasks, and a sampler for each objective."""

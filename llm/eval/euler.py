@@ -1,4 +1,4 @@
-"""Sampling from a discrete flow by Euler steps."""
+"""The Euler sampler for discrete flow matching."""
 
 import itertools
 import math
@@ -6,39 +6,55 @@ import math
 import torch
 from torch import Tensor
 
-from llm.eval.generate import Sampling
+from llm.eval.generate import SamplingParams
 from llm.model.transformer import OutputLayer, Transformer
 from llm.objectives.flow_matching import EPSILON, FlowMatching
 
-_LOGITS_AT_ONCE = 2**24
+_MAX_LOGITS_PER_CHUNK = 2**24
 
 
 def time_grid(steps: int, end: float) -> list[float]:
-    return [index / steps for index in range(math.ceil(end * steps))] + [end]
+    """Return the times from 0 to `end`, which are 1 / `steps` apart except for the last."""
+    times = [index / steps for index in range(math.ceil(end * steps))]
+    return [*times, end]
 
 
-def jump_chance(flow: FlowMatching, time: float, until: float) -> float:
-    """That a position moves, within one step, to the token drawn for it."""
-    return -math.expm1(
-        -(until - time) * flow.jump_rate(torch.tensor(max(time, EPSILON**2), dtype=torch.float64)).item()
-    )
+def jump_probability(flow: FlowMatching, time: float, next_time: float) -> float:
+    """Return the probability that a position jumps to its predicted token between `time` and `next_time`."""
+    clamped_time = torch.tensor(max(time, EPSILON**2), dtype=torch.float64)
+    jump_rate = flow.jump_rate(clamped_time).item()
+    return -math.expm1(-(next_time - time) * jump_rate)
 
 
 @torch.no_grad()
 def sample_flow(
-    net: Transformer, flow: FlowMatching, given: Tensor, free: Tensor, steps: int, sampling: Sampling, seed: int
+    net: Transformer,
+    flow: FlowMatching,
+    template: Tensor,
+    to_fill: Tensor,
+    steps: int,
+    sampling: SamplingParams,
+    seed: int,
 ) -> Tensor:
-    """Rows [B, L] that keep `given` wherever `free` is false, as for a prompt or around a gap."""
-    generator = torch.Generator(given.device).manual_seed(seed)
+    """Sample token ids [batch, length] wherever `to_fill` is true, and keep those of `template` elsewhere."""
+    generator = torch.Generator(template.device).manual_seed(seed)
 
-    def draw(layer: OutputLayer, hidden: Tensor) -> Tensor:
-        parts = hidden.flatten(0, 1).split(max(_LOGITS_AT_ONCE // len(layer.weight), 1))
-        # The mask comes after the vocabulary, so this never draws it.
-        return torch.cat([sampling.draw(layer.logits(part)[:, : flow.vocab_size], generator) for part in parts])
+    def sample_tokens(layer: OutputLayer, hidden: Tensor) -> Tensor:
+        chunk_size = max(_MAX_LOGITS_PER_CHUNK // len(layer.weight), 1)
+        sampled = []
+        for chunk in hidden.flatten(0, 1).split(chunk_size):
+            logits = layer.logits(chunk)[:, : flow.vocab_size]  # leaves out the mask token, which comes last
+            sampled.append(sampling.sample(logits, generator))
+        return torch.cat(sampled)
 
-    x, grid = flow.source(tuple(given.shape), generator).where(free, given), time_grid(steps, flow.end)
-    for time, until in itertools.pairwise(grid):
-        guess = net(x, draw, time=torch.full((len(x),), time, device=x.device)).view_as(x)
-        chance = 1.0 if until == grid[-1] else jump_chance(flow, time, until)
-        x = guess.where(free & (torch.rand(x.shape, generator=generator, device=x.device) < chance), x)
-    return x
+    noise = flow.source(tuple(template.shape), generator)
+    tokens = torch.where(to_fill, noise, template)
+    times = time_grid(steps, flow.end)
+    for time, next_time in itertools.pairwise(times):
+        batch_time = torch.full((len(tokens),), time, device=tokens.device)
+        predicted = net(tokens, sample_tokens, time=batch_time).view_as(tokens)
+        is_last_step = next_time == times[-1]
+        probability = 1.0 if is_last_step else jump_probability(flow, time, next_time)
+        jumps = torch.rand(tokens.shape, generator=generator, device=tokens.device) < probability
+        tokens = torch.where(to_fill & jumps, predicted, tokens)
+    return tokens

@@ -1,4 +1,4 @@
-"""Sampling text one token at a time."""
+"""Autoregressive generation with a KV cache, and sampling with temperature, top-k and top-p."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +12,13 @@ from llm.model.transformer import OutputLayer, Transformer
 
 
 @dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0  # 0 always takes the likeliest token
+class SamplingParams:
+    """How a token is sampled from logits."""
+
+    temperature: float = 1.0  # 0 is greedy decoding
     top_k: int | None = None
     top_p: float | None = None
-    vocab_size: int | None = None  # ids from here up are never drawn
+    vocab_size: int | None = None  # token ids from here up are never sampled
 
     def __post_init__(self) -> None:
         if not self.temperature >= 0:
@@ -26,34 +28,52 @@ class Sampling:
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise UserError("top-p must be above 0 and at most 1.")
 
-    def draw(self, logits: Tensor, generator: torch.Generator) -> Tensor:
-        """One id [B, 1] for each row of logits [B, V]."""
+    def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        """Sample token ids [batch, 1] from logits [batch, vocab]."""
         logits = logits[:, : self.vocab_size]
         if self.temperature == 0:
             return logits.argmax(dim=-1, keepdim=True)
-        ids = None
+
+        sorted_ids = None
         if self.top_k or self.top_p:
-            logits, ids = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
-        # In float64, since float32 draws lose the tail of a large vocabulary.
+            vocab_size = logits.shape[1]
+            logits, sorted_ids = logits.topk(min(self.top_k or vocab_size, vocab_size))
+
+        # In float64, because sampling in float32 loses the tail of a large vocabulary.
         probabilities = (logits.double() / self.temperature).softmax(dim=-1)
         if self.top_p is not None:
-            probabilities = probabilities * (probabilities.cumsum(dim=-1) - probabilities < self.top_p)
-        ladder = probabilities.cumsum(dim=-1)
-        height = torch.rand(len(ladder), 1, generator=generator, dtype=ladder.dtype, device=ladder.device)
-        drawn = torch.searchsorted(ladder, (1 - height) * ladder[:, -1:]).clamp(max=ladder.shape[1] - 1)
-        return drawn if ids is None else ids.gather(1, drawn)
+            mass_before = probabilities.cumsum(dim=-1) - probabilities
+            probabilities = probabilities * (mass_before < self.top_p)
+
+        index = _sample_by_inverse_cdf(probabilities, generator)
+        if sorted_ids is None:
+            return index
+        return sorted_ids.gather(1, index)
 
 
-def check_fits(net: Transformer, tokens: int, what: str) -> None:
-    if tokens > net.max_seq_len:
-        raise UserError(f"{what} has {tokens} tokens, and the model takes {net.max_seq_len}. Shorten it.")
+def _sample_by_inverse_cdf(weights: Tensor, generator: torch.Generator) -> Tensor:
+    """Sample an index [batch, 1] from each row of `weights`, which need not sum to 1."""
+    cdf = weights.cumsum(dim=-1)
+    uniform = torch.rand(len(cdf), 1, generator=generator, dtype=cdf.dtype, device=cdf.device)
+    threshold = (1 - uniform) * cdf[:, -1:]  # above 0, so that an index of weight 0 is never chosen
+    return torch.searchsorted(cdf, threshold).clamp(max=cdf.shape[1] - 1)
 
 
-def within_context(net: Transformer, tokens: Tensor, fresh: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
-    """The model never saw a longer row than its own, so a full cache starts over from the last three quarters."""
+def check_length(net: Transformer, num_tokens: int, subject: str) -> None:
+    """Refuse a text that is longer than `max_seq_len`. `subject` names it in the message."""
+    if num_tokens > net.max_seq_len:
+        raise UserError(f"{subject} has {num_tokens} tokens, and the model takes {net.max_seq_len}. Shorten it.")
+
+
+def restart_cache_if_full(net: Transformer, tokens: Tensor, input_ids: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
+    """Return the input and the cache for the next forward pass. `tokens` is the whole sequence so far.
+
+    The model was never trained beyond `max_seq_len`, so a full cache is rebuilt from its last three quarters.
+    """
     if cache.length < net.max_seq_len:
-        return fresh, cache
-    return tokens[:, -(net.max_seq_len * 3 // 4) :], Cache(len(net.blocks))
+        return input_ids, cache
+    kept_length = net.max_seq_len * 3 // 4
+    return tokens[:, -kept_length:], Cache(len(net.blocks))
 
 
 def _last_logits(layer: OutputLayer, hidden: Tensor) -> Tensor:
@@ -64,24 +84,31 @@ def _last_logits(layer: OutputLayer, hidden: Tensor) -> Tensor:
 def generate(
     net: Transformer,
     prompt: Tensor,
-    new_tokens: int,
-    sampling: Sampling,
+    max_new_tokens: int,
+    sampling: SamplingParams,
     seed: int = 0,
-    stop: int | None = None,
-    enough: Callable[[Tensor], bool] = lambda new: False,
+    eos_id: int | None = None,
+    should_stop: Callable[[Tensor], bool] | None = None,
 ) -> Tensor:
-    """Continue each row of `prompt` [B, L] and return the new ids.
+    """Continue each sequence of `prompt` [batch, length], and return the new token ids.
 
-    It ends early once every row has drawn `stop`, or once `enough` holds of the new ids.
+    It ends early once every sequence contains `eos_id`, or once `should_stop` is true of the new token ids.
     """
-    check_fits(net, prompt.shape[1], "The prompt")
+    prompt_length = prompt.shape[1]
+    check_length(net, prompt_length, "The prompt")
     generator = torch.Generator(prompt.device).manual_seed(seed)
-    tokens, fresh, cache = prompt, prompt, Cache(len(net.blocks))
-    for _ in range(new_tokens):
-        fresh, cache = within_context(net, tokens, fresh, cache)
-        fresh = sampling.draw(net(fresh, _last_logits, cache=cache), generator)
-        tokens = torch.cat([tokens, fresh], dim=1)
-        new = tokens[:, prompt.shape[1] :]
-        if (stop is not None and (new == stop).any(dim=1).all()) or enough(new):
+    cache = Cache(len(net.blocks))
+    tokens = prompt
+    input_ids = prompt  # the tokens that are not yet in the cache
+    for _ in range(max_new_tokens):
+        input_ids, cache = restart_cache_if_full(net, tokens, input_ids, cache)
+        logits = net(input_ids, _last_logits, cache=cache)
+        input_ids = sampling.sample(logits, generator)
+        tokens = torch.cat([tokens, input_ids], dim=1)
+
+        new_ids = tokens[:, prompt_length:]
+        if eos_id is not None and (new_ids == eos_id).any(dim=1).all():
             break
-    return tokens[:, prompt.shape[1] :]
+        if should_stop is not None and should_stop(new_ids):
+            break
+    return tokens[:, prompt_length:]

@@ -1,40 +1,71 @@
-"""Greedy decoding in fewer passes: the further heads draft tokens, and the next pass checks them with the first."""
+"""Self-speculative greedy decoding for multi-token models.
 
+The further prediction heads draft tokens, and the first head verifies them in the next forward pass.
+"""
+
+import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from llm.eval.generate import check_fits, within_context
+from llm.eval.generate import check_length, restart_cache_if_full
 from llm.model.context import Cache
 from llm.model.transformer import OutputLayer, Transformer
 
 
-class Speculation(NamedTuple):
-    ids: list[int]
+class SpeculativeResult(NamedTuple):
+    """The new token ids, with counts of forward passes and of drafted and accepted tokens."""
+
+    token_ids: list[int]
     passes: int
     drafted: int
     accepted: int
 
 
 @torch.no_grad()
-def speculate(net: Transformer, prompt: Tensor, new_tokens: int, vocab_size: int, stop: int | None) -> Speculation:
-    """Continue one row [1, L] with the ids that greedy decoding gives."""
-    check_fits(net, prompt.shape[1], "The prompt")
-    tokens, fresh, cache, draft = prompt, prompt, Cache(len(net.blocks)), prompt[:, :0]
-    passes = drafted = accepted = 0
-    new: list[int] = []
-    while len(new) < new_tokens and stop not in new:
-        fresh, cache = within_context(net, tokens, fresh, cache)
-        draft = draft[:, : min(net.max_seq_len - cache.length - fresh.shape[1], new_tokens - len(new) - 1)]
+def speculative_decode(
+    net: Transformer, prompt: Tensor, max_new_tokens: int, vocab_size: int, eos_id: int | None
+) -> SpeculativeResult:
+    """Continue one sequence [1, length] with exactly the tokens that greedy decoding gives."""
+    prompt_length = prompt.shape[1]
+    check_length(net, prompt_length, "The prompt")
+    cache = Cache(len(net.blocks))
+    tokens = prompt
+    input_ids = prompt  # the verified tokens that are not yet in the cache
+    draft = prompt[:, :0]
+    new_ids: list[int] = []
+    passes = 0
+    drafted = 0
+    accepted = 0
 
-        def best(layer: OutputLayer, hidden: Tensor, checked: int = draft.shape[1] + 1) -> Tensor:
-            return layer.logits(hidden[:, 0, -checked:])[..., :vocab_size].argmax(dim=-1)
+    while len(new_ids) < max_new_tokens and eos_id not in new_ids:
+        input_ids, cache = restart_cache_if_full(net, tokens, input_ids, cache)
+        room_in_context = net.max_seq_len - cache.length - input_ids.shape[1]
+        room_in_output = max_new_tokens - len(new_ids) - 1  # a pass yields one token more than it accepts
+        draft = draft[:, : min(room_in_context, room_in_output)]
+        draft_length = draft.shape[1]
 
-        guesses = net(torch.cat([fresh, draft], dim=1), best, cache=cache, all_heads=True)  # [heads, checked]
-        right = int((guesses[0, :-1] == draft[0]).cumprod(dim=0).sum())
-        cache.forget(draft.shape[1] - right)
-        passes, drafted, accepted = passes + 1, drafted + draft.shape[1], accepted + right
-        tokens = torch.cat([tokens, guesses[:1, : right + 1]], dim=1)
-        fresh, draft, new = tokens[:, -1:], guesses[None, 1:, right], tokens[0, prompt.shape[1] :].tolist()
-    return Speculation(new[: new.index(stop) + 1] if stop in new else new, passes, drafted, accepted)  # type: ignore[arg-type]
+        readout = functools.partial(_argmax_of_each_head, num_positions=draft_length + 1, vocab_size=vocab_size)
+        predictions = net(torch.cat([input_ids, draft], dim=1), readout, cache=cache, all_heads=True)
+        matches = predictions[0, :-1] == draft[0]
+        num_accepted = int(matches.cumprod(dim=0).sum())  # up to the first mismatch
+        cache.forget(draft_length - num_accepted)
+
+        tokens = torch.cat([tokens, predictions[:1, : num_accepted + 1]], dim=1)
+        new_ids = tokens[0, prompt_length:].tolist()
+        input_ids = tokens[:, -1:]
+        draft = predictions[None, 1:, num_accepted]
+        passes += 1
+        drafted += draft_length
+        accepted += num_accepted
+
+    if eos_id is not None and eos_id in new_ids:
+        new_ids = new_ids[: new_ids.index(eos_id) + 1]
+    return SpeculativeResult(new_ids, passes, drafted, accepted)
+
+
+def _argmax_of_each_head(layer: OutputLayer, hidden: Tensor, num_positions: int, vocab_size: int) -> Tensor:
+    """From hidden states [heads, 1, length, d_model] to the likeliest tokens [heads, num_positions] at the end."""
+    logits = layer.logits(hidden[:, 0, -num_positions:])
+    return logits[..., :vocab_size].argmax(dim=-1)

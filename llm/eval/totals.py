@@ -9,28 +9,51 @@ from torch import Tensor
 from llm.objectives.base import Batch, Outcome
 from llm.objectives.fused_loss import IGNORE
 
+_MAX_EXPONENT = 700.0  # math.exp overflows a little above this
 
-class Totals(NamedTuple):
+
+class LossTotals(NamedTuple):
+    """Validation sums. Every field can be added up over microbatches and ranks."""
+
     nll: float
-    tokens: float
-    bytes: float
-    bound: float  # stands in for `nll` as a likelihood under flow matching; NaN if it was not computed
-    flow: float  # above 0 under flow matching
+    tokens: float  # that were scored
+    bytes: float  # of those tokens' text
+    elbo: float  # under flow matching, the bound that replaces `nll` as a likelihood; NaN if it was not computed
+    flow_batches: float  # above 0 under flow matching
 
     def metrics(self) -> dict[str, float]:
+        """Return the validation metrics by name, or none if no token was scored."""
         if not self.tokens:
             return {}
         metrics = {"loss": self.nll / self.tokens, "scored_tokens": int(self.tokens)}
-        nats = self.bound if self.flow else self.nll
-        if not (self.flow and math.isnan(nats)):
-            metrics["elbo" if self.flow else "perplexity"] = math.exp(min(nats / self.tokens, 700.0))
-            metrics |= {"bits_per_byte": nats / math.log(2) / self.bytes} if self.bytes else {}
+
+        if self.flow_batches:
+            if math.isnan(self.elbo):
+                return metrics
+            nats = self.elbo
+            perplexity_name = "elbo"
+        else:
+            nats = self.nll
+            perplexity_name = "perplexity"
+        metrics[perplexity_name] = math.exp(min(nats / self.tokens, _MAX_EXPONENT))
+        if self.bytes:
+            metrics["bits_per_byte"] = nats / math.log(2) / self.bytes
         return metrics
 
 
 def batch_totals(outcome: Outcome, batch: Batch, byte_lengths: Tensor) -> Tensor:
-    """The fields of `Totals` for one microbatch, left on the device."""
-    scored = batch["targets"] != IGNORE
-    size = (byte_lengths[batch["targets"].clamp(min=0)] * scored).sum()
-    bound = [size * 0, size * 0] if outcome.bound is None else [outcome.bound, size * 0 + 1]
-    return torch.stack([value.double() for value in (outcome.nll, scored.sum(), size, *bound)])
+    """Return the fields of `LossTotals` for one microbatch, as a tensor that stays on the device.
+
+    `byte_lengths` has the length in bytes of each token of the vocabulary.
+    """
+    targets = batch["targets"]
+    is_scored = targets != IGNORE
+    num_bytes = (byte_lengths[targets.clamp(min=0)] * is_scored).sum()
+    if outcome.bound is None:
+        elbo = torch.zeros_like(num_bytes)
+        flow_batches = torch.zeros_like(num_bytes)
+    else:
+        elbo = outcome.bound
+        flow_batches = torch.ones_like(num_bytes)
+    fields = (outcome.nll, is_scored.sum(), num_bytes, elbo, flow_batches)
+    return torch.stack([field.double() for field in fields])

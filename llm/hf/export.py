@@ -1,6 +1,8 @@
-"""Write a model for a stock transformers class, and check that the class computes what we do."""
+"""Write a model in the format of a stock transformers class, and verify that the class computes our logits."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers.processors import TemplateProcessing
@@ -10,94 +12,151 @@ from llm.checkpoint.export import write_weights
 from llm.config.model import ModelConfig
 from llm.data.tokenizer import Tokenizer
 from llm.errors import RunError
-from llm.hf.families import Family, read_config, write_config
-from llm.hf.folder import CONFIG, INDEX, WEIGHTS
-from llm.hf.names import export_tensors
+from llm.hf.family import Family
+from llm.hf.folder import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE
+from llm.hf.matching import FamilyMatch, nearest_family
+from llm.hf.tensors import build_on_meta, export_tensors
 from llm.model.transformer import Transformer
 from llm.stores import open_store
 
-TOLERANCE = 1e-4  # of the largest logit, or of 1 if that is smaller
-_PROBE = (4, 48)  # rows and tokens
-_CURE = "Nothing was written. With --format dalsegno the model is exported in our own format."
+LOGIT_TOLERANCE = 1e-4  # relative to the largest logit, or to 1 if all are smaller
+_CHECK_BATCH_SIZE = 4
+_CHECK_SEQ_LEN = 48
+_ADVICE = "Nothing was written. With --format dalsegno the model is exported in our own format."
 
 
-def first_head(model: ModelConfig, heads: int) -> ModelConfig:
-    """A multi-token model's trunk and first head are an ordinary model."""
-    count, moe = model.n_layers - heads + 1, model.moe
-    if moe and moe.layers is not None:
-        layers = tuple(layer for layer in moe.layers if layer < count)
-        moe = moe.model_copy(update={"layers": layers}) if layers else None
-    return model.model_copy(update={"n_layers": count, "moe": moe, "mixers": model.mixers[:count]})
+def choose_family(net: Transformer) -> FamilyMatch:
+    """Find the family to export to, and what it cannot represent: settings, or else classes of layers."""
+    model = _single_head_config(net)
+    match = nearest_family(model, net.max_seq_len)
+    if match.unsupported:
+        return match
+
+    # A family knows only the mixers and feed-forwards that its own config.json would build.
+    hf_config = match.family.to_hf_config(model, net.max_seq_len)
+    family_net = build_on_meta(match.family.from_hf_config(hf_config).model, net.max_seq_len)
+    unknown_layers = set()
+    for block, family_block in zip(net.blocks, family_net.blocks, strict=False):  # ours may have further heads
+        if type(block.mixer) is not type(family_block.mixer):
+            unknown_layers.add(f"the mixer {type(block.mixer).__name__}")
+        if type(block.ffn) is not type(family_block.ffn):
+            unknown_layers.add(f"the feed-forward {type(block.ffn).__name__}")
+    return FamilyMatch(match.family, sorted(unknown_layers))
 
 
-def write_stock(folder: Path, family: Family, net: Transformer, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
-    model, store = first_head(net.config, net.role.heads), open_store(folder)
-    config = write_config(family, model, net.max_seq_len)
+def write_hf_model(folder: Path, family: Family, net: Transformer, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
+    """Write the weights, the tokenizer and config.json. Of a multi-token model, only the first head is written."""
+    model = _single_head_config(net)
+    hf_config = family.to_hf_config(model, net.max_seq_len)
+
     further_heads = tuple(f"blocks.{layer}." for layer in range(model.n_layers, net.config.n_layers))
-    ours = {name: tensor for name, tensor in net.state_dict().items() if not name.startswith(further_heads)}
-    interleaved = model.positions == "rope" and model.rope_layout == "interleaved"
-    theirs = export_tensors(family, read_config(config, "")[1].model, net.max_seq_len, ours, interleaved)
-    files = write_weights(folder, ((name, tensor.to(dtype)) for name, tensor in theirs))
+    state_dict = {name: tensor for name, tensor in net.state_dict().items() if not name.startswith(further_heads)}
+    interleaved_rope = model.positions == "rope" and model.rope_layout == "interleaved"
+    exported_model = family.from_hf_config(hf_config).model
+    hf_tensors = export_tensors(family, exported_model, net.max_seq_len, state_dict, interleaved_rope)
+    _write_safetensors(folder, ((name, tensor.to(dtype)) for name, tensor in hf_tensors))
 
-    names = [f"model-{number:05}-of-{len(files):05}.safetensors" for number in range(1, len(files) + 1)]
-    for file, name in zip(files, names, strict=True):
-        file.path.rename(folder / (name if len(files) > 1 else WEIGHTS))
-    if len(files) > 1:
-        places = {tensor: name for file, name in zip(files, names, strict=True) for tensor in file.tensors}
-        store.write_json(INDEX, {"metadata": {"total_size": sum(file.bytes for file in files)}, "weight_map": places})
+    _write_tokenizer(folder, tokenizer, net.max_seq_len)
 
-    ids = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id}
-    settings = {
+    hf_config["bos_token_id"] = tokenizer.bos_id
+    hf_config["eos_token_id"] = tokenizer.eos_id
+    hf_config["torch_dtype"] = str(dtype).removeprefix("torch.")
+    open_store(folder).write_json(CONFIG_FILE, hf_config)
+
+
+def _single_head_config(net: Transformer) -> ModelConfig:
+    """Return the config of the trunk and the first prediction head, which together are an ordinary model."""
+    model = net.config
+    n_layers = model.n_layers - net.role.heads + 1
+    moe = model.moe
+    if moe and moe.layers is not None:
+        moe_layers = tuple(layer for layer in moe.layers if layer < n_layers)
+        moe = moe.model_copy(update={"layers": moe_layers}) if moe_layers else None
+    return model.model_copy(update={"n_layers": n_layers, "moe": moe, "mixers": model.mixers[:n_layers]})
+
+
+def _write_safetensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Write the tensors under transformers' file names: one file, or several and an index."""
+    files = write_weights(folder, tensors)
+    if len(files) == 1:
+        files[0].path.rename(folder / WEIGHTS_FILE)
+        return
+
+    weight_map = {}
+    for number, file in enumerate(files, start=1):
+        file_name = f"model-{number:05}-of-{len(files):05}.safetensors"
+        file.path.rename(folder / file_name)
+        for tensor_name in file.tensors:
+            weight_map[tensor_name] = file_name
+    total_size = sum(file.bytes for file in files)
+    open_store(folder).write_json(INDEX_FILE, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, max_seq_len: int) -> None:
+    tokenizer_config: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": net.max_seq_len,
+        "model_max_length": max_seq_len,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    tokens = {f"{kind}_token": tokenizer.backend.id_to_token(id) for kind, id in ids.items() if id is not None}
-    store.write("tokenizer.json", _as_trained(tokenizer))
-    store.write_json("tokenizer_config.json", settings | tokens)
-    config |= {f"{kind}_token_id": id for kind, id in ids.items()}
-    store.write_json(CONFIG, config | {"torch_dtype": str(dtype).removeprefix("torch.")})
+    if tokenizer.bos_id is not None:
+        tokenizer_config["bos_token"] = tokenizer.backend.id_to_token(tokenizer.bos_id)
+    if tokenizer.eos_id is not None:
+        tokenizer_config["eos_token"] = tokenizer.backend.id_to_token(tokenizer.eos_id)
+    store = open_store(folder)
+    store.write("tokenizer.json", _tokenizer_json(tokenizer))
+    store.write_json("tokenizer_config.json", tokenizer_config)
 
 
-def _as_trained(tokenizer: Tokenizer) -> bytes:
-    """transformers adds the tokens that the file asks for, which must be those that the model saw before a text."""
+def _tokenizer_json(tokenizer: Tokenizer) -> bytes:
+    """Serialize the tokenizer so that transformers prepends a BOS token exactly if training did."""
     if tokenizer.backend.encode("").ids == tokenizer.prefix_ids:
         return tokenizer.serialized
-    model = tokenizer.copy().backend
-    lead = [(model.id_to_token(index), index) for index in tokenizer.prefix_ids]
-    model.post_processor = TemplateProcessing([*(token for token, _ in lead), "$A"], special_tokens=lead)
-    return model.to_str().encode()
+    backend = tokenizer.copy().backend
+    prefix_tokens = [backend.id_to_token(token_id) for token_id in tokenizer.prefix_ids]
+    special_tokens = list(zip(prefix_tokens, tokenizer.prefix_ids, strict=True))
+    backend.post_processor = TemplateProcessing([*prefix_tokens, "$A"], special_tokens=special_tokens)
+    return backend.to_str().encode()
 
 
 @torch.no_grad()
-def probe(net: Transformer) -> tuple[Tensor, Tensor]:
-    """Some ids, and our logits for them."""
-    shape = _PROBE[0], min(_PROBE[1], net.max_seq_len)
-    ids = torch.randint(net.vocab_size, shape, generator=torch.Generator().manual_seed(0))
-    return ids, net(ids)
+def reference_logits(net: Transformer) -> tuple[Tensor, Tensor]:
+    """Return a fixed batch of random token ids and our logits for it, as input to `verify_export`."""
+    shape = (_CHECK_BATCH_SIZE, min(_CHECK_SEQ_LEN, net.max_seq_len))
+    input_ids = torch.randint(net.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    return input_ids, net(input_ids)
 
 
 @torch.no_grad()
-def compare(folder: Path, ids: Tensor, logits: Tensor, routed: bool) -> float:
-    """Load the folder as its users will, and return the largest difference from our float32 logits."""
+def verify_export(folder: Path, input_ids: Tensor, our_logits: Tensor, has_experts: bool) -> float:
+    """Load the folder with transformers, and return the largest difference from our float32 logits.
+
+    Raises RunError if the folder does not load cleanly, or if the difference exceeds the tolerance.
+    """
     import transformers
 
     transformers.logging.disable_progress_bar()
     library = f"transformers {transformers.__version__}"
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        hf_model, loading_info = transformers.AutoModelForCausalLM.from_pretrained(
             folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
-        theirs = model.float().eval()(ids).logits
-    except Exception as error:  # Its configs and classes refuse with types of their own.
-        raise RunError(f"{library} does not run the export: {' '.join(str(error).split())[:300]} {_CURE}") from None
-    for kind in ("missing", "unexpected", "mismatched"):
-        if keys := report.get(f"{kind}_keys"):
-            raise RunError(f"{library} finds {next(iter(keys))} {kind} in the export. {_CURE}")
-    by_row = (theirs - logits).abs().amax(dim=(1, 2)).sort().values
-    # Rounding can turn a router's near tie, which changes the rest of that row. A wrong tensor changes every row.
-    difference = by_row[-2 if routed else -1].item()
-    if not difference <= TOLERANCE * max(logits.abs().max().item(), 1.0):
-        raise RunError(f"The logits of {library} differ from ours by {difference:.3g}. {_CURE}")
+        hf_logits = hf_model.float().eval()(input_ids).logits
+    except Exception as error:  # transformers' configs and models raise many types of their own
+        reason = " ".join(str(error).split())[:300]
+        raise RunError(f"{library} does not run the export: {reason} {_ADVICE}") from None
+
+    for problem in ("missing", "unexpected", "mismatched"):
+        keys = loading_info.get(f"{problem}_keys")
+        if keys:
+            raise RunError(f"{library} finds {next(iter(keys))} {problem} in the export. {_ADVICE}")
+
+    differences = (hf_logits - our_logits).abs().amax(dim=(1, 2)).sort().values  # one for each sequence, ascending
+    if has_experts:
+        # Rounding can flip a router's near tie, which changes the rest of that sequence. A wrong tensor changes all.
+        differences = differences[:-1]
+    difference = differences[-1].item()
+    limit = LOGIT_TOLERANCE * max(our_logits.abs().max().item(), 1.0)
+    if not difference <= limit:  # written this way so that NaN fails
+        raise RunError(f"The logits of {library} differ from ours by {difference:.3g}. {_ADVICE}")
     return difference

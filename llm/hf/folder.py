@@ -1,11 +1,11 @@
-"""A Hugging Face model on the hub, on disk or in an object store. Only JSON, tokenizers and safetensors are read."""
+"""Read the files of a Hugging Face model from the hub, a local folder or an object store."""
 
 import contextlib
 import functools
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +15,36 @@ from llm.checkpoint.stored import FolderModel
 from llm.data.hub import hub_file
 from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.errors import Corrupt, UserError
-from llm.hf.families import read_config
+from llm.hf.matching import read_hf_config
 from llm.stores import open_store, retry
 
-PREFIX = "hf:"
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-_BESIDE_A_TOKENIZER = (CONFIG, "tokenizer_config.json", "special_tokens_map.json")
-_OLDER_TOKENIZERS = ("vocab.json", "merges.txt", "tokenizer.model")
+HUB_PREFIX = "hf:"
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_TOKENIZER_CONFIG_FILES = (CONFIG_FILE, "tokenizer_config.json", "special_tokens_map.json")
+_SLOW_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
+_ADVICE_IF_MISSING = {
+    CONFIG_FILE: " Check the name.",
+    WEIGHTS_FILE: " Pickled weights can run code, so they are never read.",
+}
+
+
+class _MissingFile(UserError):
+    """The model has no such file."""
 
 
 class HuggingFaceModel(FolderModel):
-    def __init__(self, location: str, patience: float = 0.0) -> None:
-        """`location` is a folder, `hf:NAME` or `hf:NAME@REVISION`."""
-        self.name, self.patience = location, patience
-        self._store = None if location.startswith(PREFIX) else open_store(location)
-        self._repository, _, self._revision = location.removeprefix(PREFIX).partition("@")
-        self.family, self._description = read_config(self._json(CONFIG), location)
+    """A stored model in transformers' format. Only JSON, tokenizer files and safetensors are read."""
+
+    def __init__(self, location: str, store_timeout: float = 0.0) -> None:
+        """`location` is a folder, `hf:NAME` or `hf:NAME@REVISION`. A store is retried for `store_timeout` seconds."""
+        self.name = location
+        self._store_timeout = store_timeout
+        self._store = None if location.startswith(HUB_PREFIX) else open_store(location)
+        self._repository, _, self._revision = location.removeprefix(HUB_PREFIX).partition("@")
+        self.family, self._description = read_hf_config(self._read_json(CONFIG_FILE), location)
 
     @property
     def description(self) -> ModelDescription:
@@ -39,58 +53,66 @@ class HuggingFaceModel(FolderModel):
     @functools.cached_property
     def weight_files(self) -> list[str]:
         try:
-            files = sorted(set(self._json(INDEX)["weight_map"].values()))
-        except _Missing:
-            return [WEIGHTS]
+            weight_map = self._read_json(INDEX_FILE)["weight_map"]
+            files = sorted(set(weight_map.values()))
+        except _MissingFile:
+            return [WEIGHTS_FILE]
         except (KeyError, TypeError, AttributeError):
-            raise Corrupt(f"{self.name}/{INDEX} is damaged: it has no weight_map.") from None
-        if odd := [file for file in files if "/" in str(file) or not str(file).endswith(".safetensors")]:
-            raise UserError(f"{self.name}/{INDEX} names {odd[0]}, which is no safetensors file of that folder.")
+            raise Corrupt(f"{self.name}/{INDEX_FILE} is damaged: it has no weight_map.") from None
+        for file in files:
+            if "/" in str(file) or not str(file).endswith(".safetensors"):
+                raise UserError(
+                    f"{self.name}/{INDEX_FILE} names {file}, which is not a safetensors file in its folder."
+                )
         return files
 
     def tokenizer(self) -> Tokenizer:
         with tempfile.TemporaryDirectory() as folder:
-
-            def bring(*files: str) -> bool:
-                for file in files:
-                    with contextlib.suppress(_Missing), self.fetch(file) as path:
-                        shutil.copyfile(path, Path(folder, file))
-                return any(Path(folder, file).exists() for file in files)
-
-            if not (bring("tokenizer.json") or bring(*_OLDER_TOKENIZERS)):
+            has_tokenizer = self._copy_if_present(["tokenizer.json"], folder)
+            if not has_tokenizer:
+                has_tokenizer = self._copy_if_present(_SLOW_TOKENIZER_FILES, folder)
+            if not has_tokenizer:
                 raise UserError(f"{self.name} has no tokenizer. Save its tokenizer.json beside the weights.")
-            bring(*_BESIDE_A_TOKENIZER)
+            self._copy_if_present(_TOKENIZER_CONFIG_FILES, folder)
             try:
                 tokenizer = load_tokenizer(folder)
             except UserError as error:
                 raise UserError(str(error).replace(folder, self.name)) from None
-        tokenizer.name = self.name.removeprefix(PREFIX)
+
+        tokenizer.name = self.name.removeprefix(HUB_PREFIX)
         tokenizer.leads_with_bos = tokenizer.backend.encode("").ids[:1] == [tokenizer.bos_id]
-        if tokenizer.vocab_size > (size := self.description.model.vocab_size or 0):
-            raise UserError(f"{self.name} has {size:,} ids, too few for its tokenizer's {tokenizer.vocab_size:,}.")
+        vocab_size = self.description.model.vocab_size or 0
+        if tokenizer.vocab_size > vocab_size:
+            raise UserError(
+                f"{self.name} has vocab_size {vocab_size:,}, too small for its tokenizer's {tokenizer.vocab_size:,}."
+            )
         return tokenizer
 
     @contextlib.contextmanager
     def fetch(self, file: str) -> Iterator[Path]:
+        store = self._store
         with contextlib.ExitStack() as stack:
             try:
-                if (store := self._store) is not None:
-                    path = retry(lambda: stack.enter_context(local_copy(store, file)), self.patience)
+                if store is not None:
+                    path = retry(lambda: stack.enter_context(local_copy(store, file)), self._store_timeout)
                 else:
                     path = hub_file(self._repository, file, self._revision or None)
-                    self._revision = path.parent.name  # so that all files are of one commit
+                    # The hub's cache names the folder after the commit. Pin it, so that all files come from that one.
+                    self._revision = path.parent.name
             except FileNotFoundError:
-                cures = {CONFIG: " Check the name.", WEIGHTS: " Pickled weights can run code, so they are never read."}
-                raise _Missing(f"{self.name} has no {file}.{cures.get(file, '')}") from None
+                raise _MissingFile(f"{self.name} has no {file}.{_ADVICE_IF_MISSING.get(file, '')}") from None
             yield path
 
-    def _json(self, file: str) -> Any:
+    def _copy_if_present(self, files: Sequence[str], folder: str) -> bool:
+        """Copy those of `files` that the model has into a local folder. Returns whether it has any."""
+        for file in files:
+            with contextlib.suppress(_MissingFile), self.fetch(file) as path:
+                shutil.copyfile(path, Path(folder, file))
+        return any(Path(folder, file).exists() for file in files)
+
+    def _read_json(self, file: str) -> Any:
         with self.fetch(file) as path:
             try:
                 return json.loads(path.read_bytes())
             except ValueError as error:
                 raise Corrupt(f"{self.name}/{file} is damaged: {error}.") from None
-
-
-class _Missing(UserError):
-    """The model has no such file."""

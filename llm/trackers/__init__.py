@@ -1,1 +1,1 @@
-"""Experiment trackers: where metrics go besides metrics.jsonl."""
+"""Experiment trackers, which receive the metrics in addition to metrics.jsonl."""

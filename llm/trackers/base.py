@@ -1,4 +1,4 @@
-"""What every tracker can do."""
+"""The interface of an experiment tracker."""
 
 import math
 from abc import ABC, abstractmethod
@@ -6,28 +6,43 @@ from typing import Any
 
 
 class Tracker(ABC):
-    """All methods are called from one background thread, so any of them may raise or block."""
+    """A service or file format that charts a run's metrics, such as W&B or TensorBoard.
 
-    name: str
+    All methods are called from one background thread, so any of them may raise or block without affecting training.
+    """
+
+    name: str  # for messages
     flush_interval = math.inf  # seconds
 
     @abstractmethod
     def open(self, step: int) -> int:
-        """Go on after the checkpoint of `step`. Returns the first earlier step to send again, or `step + 1`."""
+        """Start logging for a run that resumes from the checkpoint of `step`.
+
+        Returns the first step that the tracker needs to be sent, which is `step + 1` if it has missed none.
+        """
 
     @abstractmethod
-    def write(self, step: int, scalars: dict[str, float], counts: dict[str, list[float]]) -> None: ...
+    def write(self, step: int, scalars: dict[str, float], histograms: dict[str, list[float]]) -> None:
+        """Log metrics of one step. A histogram is a list of counts, such as the tokens routed to each expert."""
 
     @abstractmethod
-    def flush(self) -> None: ...
+    def flush(self) -> None:
+        """Send or store what has been written so far. Called every `flush_interval` seconds."""
 
     @abstractmethod
     def close(self, finished: bool) -> None:
-        """`finished` says whether the run has reached its last step."""
+        """Flush and stop. `finished` says whether the run has reached its last step."""
 
 
-def split(values: dict[str, Any]) -> tuple[dict[str, float], dict[str, list[float]]]:
-    """A row's numbers, with NaN for null, and its lists of numbers. Trackers chart nothing else."""
-    scalars = {key: math.nan if v is None else v for key, v in values.items() if isinstance(v, int | float | None)}
-    lists = {key: value for key, value in values.items() if isinstance(value, list) and value}
-    return scalars, {key: items for key, items in lists.items() if all(isinstance(n, int | float) for n in items)}
+def scalars_and_histograms(metrics: dict[str, Any]) -> tuple[dict[str, float], dict[str, list[float]]]:
+    """Select what a tracker can chart: numbers, with NaN for null, and lists of numbers."""
+    scalars = {}
+    histograms = {}
+    for key, value in metrics.items():
+        if value is None:
+            scalars[key] = math.nan
+        elif isinstance(value, int | float):
+            scalars[key] = value
+        elif isinstance(value, list) and value and all(isinstance(count, int | float) for count in value):
+            histograms[key] = value
+    return scalars, histograms

@@ -1,4 +1,8 @@
-"""Weights & Biases. Composer's own logger gives W&B the step, and W&B drops a step that it has seen before."""
+"""The Weights & Biases tracker.
+
+Composer's own logger uses the training step as W&B's step, and W&B drops any step that it has seen before. That would
+lose the steps that are repeated after a resume or a rollback.
+"""
 
 import logging
 import os
@@ -12,18 +16,27 @@ from llm.credentials import redact
 from llm.trackers.base import Tracker
 
 log = logging.getLogger("dalsegno")
-_MAX_BINS = 512  # of W&B's histograms
-# Left on, these would send the command line, the console and the git remote, any of which may hold a credential.
-_PRIVATE: dict[str, Any] = {"x_disable_meta": True, "console": "off", "disable_git": True, "save_code": False}
+
+_MAX_HISTOGRAM_BINS = 512  # W&B's limit
+# By default W&B uploads the command line, the console output and the git remote. Any of them may contain a credential.
+_PRIVACY_SETTINGS: dict[str, Any] = {"x_disable_meta": True, "console": "off", "disable_git": True, "save_code": False}
 
 
 class WandB(Tracker):
+    """Logs all attempts of a run to one W&B run."""
+
     name = "Weights & Biases"
 
-    def __init__(self, config: WandBConfig, run_id: str, attempt: int, folder: Path, settings: dict[str, Any]) -> None:
-        """`settings` is the whole config of the run. W&B keeps its files under `folder`."""
-        self.config, self.run_id, self.attempt, self.folder, self.settings = config, run_id, attempt, folder, settings
-        os.environ.setdefault("WANDB_SILENT", "true")  # which also keeps it from asking for a key on the terminal
+    def __init__(
+        self, config: WandBConfig, run_id: str, attempt: int, folder: Path, run_config: dict[str, Any]
+    ) -> None:
+        """W&B keeps its local files under `folder`, and records `run_config` with credentials redacted."""
+        self.config = config
+        self.run_id = run_id
+        self.attempt = attempt
+        self.folder = folder
+        self.run_config = run_config
+        os.environ.setdefault("WANDB_SILENT", "true")  # which also keeps it from prompting for an API key
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
     def open(self, step: int) -> int:
@@ -31,41 +44,48 @@ class WandB(Tracker):
 
         config = WandBConfig.model_validate(redact(self.config.model_dump()))
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._run = run = wandb.init(
+        run = wandb.init(
             id=self.run_id,
             resume="allow",
             reinit="create_new",
             project=config.project or os.environ.get("WANDB_PROJECT") or "dalsegno",
             entity=config.entity,
-            name=config.name or os.environ.get("WANDB_NAME") or redact(self.settings["run_name"]),
+            name=config.name or os.environ.get("WANDB_NAME") or redact(self.run_config["run_name"]),
             group=config.group,
             tags=config.tags or None,
             mode=config.mode,
             dir=self.folder,
-            config=redact(self.settings),
+            config=redact(self.run_config),
             allow_val_change=True,
-            settings=wandb.Settings(**_PRIVATE),
+            settings=wandb.Settings(**_PRIVACY_SETTINGS),
         )
-        # W&B's own step only rises, so ours is a column, and the axis of every chart.
+        self._run = run
+        # W&B's own step can only increase, so the training step is logged as a metric, and is every chart's x-axis.
         run.define_metric("step", hidden=True)
         run.define_metric("*", step_metric="step")
         if not run.disabled:
-            log.info(f"{self.name}: {f'offline, in {Path(run.dir).parent}' if run.offline else run.url}")
-        received = run.summary.get("step") if run.resumed else None
-        return 1 + (step if received is None else min(step, int(received)))
+            location = f"offline, in {Path(run.dir).parent}" if run.offline else run.url
+            log.info(f"{self.name}: {location}")
 
-    def write(self, step: int, scalars: dict[str, float], counts: dict[str, list[float]]) -> None:
+        last_received = run.summary.get("step") if run.resumed else None
+        if last_received is None:
+            return step + 1
+        return min(step, int(last_received)) + 1
+
+    def write(self, step: int, scalars: dict[str, float], histograms: dict[str, list[float]]) -> None:
         import wandb
 
-        histograms = {
-            key: wandb.Histogram(np_histogram=(np.array(bars), np.arange(len(bars) + 1)))
-            for key, bars in counts.items()
-            if len(bars) <= _MAX_BINS
-        }
-        self._run.log({**scalars, **histograms, "step": step, "attempt": self.attempt})
+        row: dict[str, Any] = dict(scalars)
+        for key, counts in histograms.items():
+            if len(counts) <= _MAX_HISTOGRAM_BINS:
+                bin_edges = np.arange(len(counts) + 1)
+                row[key] = wandb.Histogram(np_histogram=(np.array(counts), bin_edges))
+        row["step"] = step
+        row["attempt"] = self.attempt
+        self._run.log(row)
 
     def flush(self) -> None:
-        """W&B sends at its own pace."""
+        """Do nothing: W&B uploads on its own schedule."""
 
     def close(self, finished: bool) -> None:
         self._run.finish(exit_code=0 if finished else 1)

@@ -8,7 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from dalsegno.report import columns, reduce
+from dalsegno.report import downsample
+from dalsegno.report.metrics import read_metrics
 from dalsegno.report.page import write_report
 from dalsegno.report.runs import describe_run
 from llm.errors import UserError
@@ -163,12 +164,12 @@ def test_a_million_steps_keep_their_spikes():
     steps = np.arange(1, 1_000_001)
     values = 3 + np.random.default_rng(0).normal(0, 0.01, len(steps))
     values[[123_456, 999_999, 500_000, 77]] = 9, 8, 0.5, np.nan
-    drawn = reduce.curve(reduce.Column(steps, values))
+    drawn = downsample.curve(downsample.Series(steps, values))
     envelope = dict(zip(*drawn["envelope"], strict=True))
     assert (envelope[123_457], envelope[1_000_000], envelope[500_001], drawn["gaps"]) == (9, 8, 0.5, [[78, 1]])
-    assert drawn["line"][1] == pytest.approx([3] * reduce.POINTS, abs=0.015)
+    assert drawn["line"][1] == pytest.approx([3] * downsample.MAX_CURVE_POINTS, abs=0.015)
     assert len(json.dumps(drawn)) < 100_000
-    assert sum(count for _, count in reduce.clusters(steps)) == len(steps)
+    assert sum(count for _, count in downsample.count_in_bins(steps)) == len(steps)
 
 
 def test_parts_that_only_some_steps_log_are_scaled_to_all(tmp_path):
@@ -180,23 +181,26 @@ def test_parts_that_only_some_steps_log_are_scaled_to_all(tmp_path):
 
 @pytest.mark.parametrize("end", ["\r\n", "\r"])
 def test_blocks_join_up_and_odd_lines_are_borne(monkeypatch, end):
-    monkeypatch.setattr(columns, "_BLOCK", 100)
+    monkeypatch.setattr("dalsegno.report.metrics._CHUNK_BYTES", 100)
     rows = [{"step": n, "lr": n, "mine": "a" if n % 2 else n, "moe/load/1": [0, n, 3 * n]} for n in range(1, 9)]
     rows[2] |= {"loss/eval": None}
     rows[6] |= {"loss/eval": 2.5}
     text = "\ufeff" + "".join(json.dumps(row) + end for row in rows) + end + '{"step": 9, "l'
-    metrics = columns.read_metrics(io.BytesIO(text.encode()), "file")
-    assert metrics.numbers["lr"].values.tolist() == list(range(1, 9))
-    np.testing.assert_equal(metrics.numbers["loss/eval"], ([3, 7], [np.nan, 2.5]))
-    assert reduce.heat(metrics.loads[1]) == {"steps": list(range(1, 9)), "percent": [[0] * 8, [75] * 8, [225] * 8]}
+    metrics = read_metrics(io.BytesIO(text.encode()), "file")
+    assert metrics.scalars["lr"].values.tolist() == list(range(1, 9))
+    np.testing.assert_equal(metrics.scalars["loss/eval"], ([3, 7], [np.nan, 2.5]))
+    assert downsample.heatmap(metrics.expert_loads[1]) == {
+        "steps": list(range(1, 9)),
+        "percent": [[0] * 8, [75] * 8, [225] * 8],
+    }
 
 
 @pytest.mark.parametrize(
     ("key", "text", "message"),
     [
         ("metrics.jsonl", '{"step": 1}\n{"ste\n{"step": 3}\n', "line 2 is not JSON"),
-        ("metrics.jsonl", '{"step": 2}\n{"step": 1}\n', "line 2 needs a whole `step` above 2"),
-        ("metrics.jsonl", "[1]\n", "line 1 needs a whole `step`"),
+        ("metrics.jsonl", '{"step": 2}\n{"step": 1}\n', "line 2 needs an integer `step` above 2"),
+        ("metrics.jsonl", "[1]\n", "line 1 needs an integer `step`"),
         ("metrics.jsonl", '{"step": 1, "lr": "0.1"}\n', "line 1: lr should be a number"),
         ("metrics.jsonl", '{"step": 1, "moe/load/0": 3}\n', "a count for each expert"),
         ("samples/step-1.jsonl", "text\n", "step-1.jsonl needs a JSON object"),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from llm.config.objective import FlowMatchingConfig
 from llm.eval import euler
-from llm.eval.generate import Sampling
+from llm.eval.generate import SamplingParams
 from llm.model.transformer import OutputLayer
 from llm.objectives.flow_matching import FlowMatching
 from llm.objectives.fused_loss import fused_loss
@@ -70,7 +70,7 @@ def test_euler_steps_move_tokens_as_the_packages_do(monkeypatch):
     from flow_matching.solver import MixtureDiscreteEulerSolver
 
     start = torch.full((100, 1000), 3)
-    euler.sample_flow(ours, flow, start, start > 0, 4, Sampling(), seed=0)
+    euler.sample_flow(ours, flow, start, start > 0, 4, SamplingParams(), seed=0)
     torch.manual_seed(0)
     MixtureDiscreteEulerSolver(theirs, path, vocabulary_size=4).sample(start, step_size=0.25)
     assert len(ours.inputs) == len(theirs.inputs) == 4
@@ -78,7 +78,7 @@ def test_euler_steps_move_tokens_as_the_packages_do(monkeypatch):
         close(*(x.flatten().bincount(minlength=4) / x.numel() for x in (mine, other)), tolerance=0.007)
     schedule = path.scheduler(torch.tensor(0.5))
     rate = (schedule.d_alpha_t / (1 - schedule.alpha_t)).item()
-    assert euler.jump_chance(flow, 0.5, 0.75) == pytest.approx(1 - math.exp(-0.25 * rate), rel=1e-6)
+    assert euler.jump_probability(flow, 0.5, 0.75) == pytest.approx(1 - math.exp(-0.25 * rate), rel=1e-6)
 
 
 def test_noise_follows_the_place_in_the_stream_and_spares_what_is_not_scored():
@@ -116,7 +116,7 @@ def test_on_a_toy_distribution_samples_converge_and_the_elbo_bounds_the_likeliho
     blank, code = torch.zeros(3000, 3, dtype=torch.int64), torch.tensor([9, 3, 1])
     distances = []
     for steps in (1, 64):
-        samples = euler.sample_flow(net, flow, blank, blank == 0, steps, Sampling(), seed=0)
+        samples = euler.sample_flow(net, flow, blank, blank == 0, steps, SamplingParams(), seed=0)
         model = (samples @ code).bincount(minlength=27) / len(samples)
         distances.append((model - torch.zeros(27).index_add(0, ROWS @ code, SHARES)).abs().sum() / 2)
     assert samples.max() < 3 and distances[1] < 0.08 < 0.4 < distances[0]
@@ -130,5 +130,5 @@ def test_on_a_toy_distribution_samples_converge_and_the_elbo_bounds_the_likeliho
     assert source == "uniform" or bound < likelihood + 0.15
 
     given = torch.tensor([[1, -1, 2]] * 200)
-    filled = euler.sample_flow(net, flow, given, given < 0, 64, Sampling(), seed=0)
+    filled = euler.sample_flow(net, flow, given, given < 0, 64, SamplingParams(), seed=0)
     assert (filled[:, [0, 2]] == given[:, [0, 2]]).all() and (filled[:, 1] == 2).float().mean() > 0.9

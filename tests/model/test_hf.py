@@ -11,7 +11,7 @@ from dalsegno.exporting import average_models, export
 from dalsegno.inspection import inspect
 from dalsegno.models import load_model
 from llm.errors import Corrupt, RunError, UserError
-from llm.hf import names
+from llm.hf.families.llama import Llama
 from llm.stores import open_store
 from tests.model.nets import close, tokens
 from tests.model.stock import load_stock, save_ours, save_stock
@@ -74,7 +74,7 @@ def test_pickles_and_broken_files_are_never_loaded(tmp_path):
     model = save_stock(tmp_path)
     first = min(tmp_path.glob("*.safetensors"))
     first.write_bytes(first.read_bytes()[:-9])
-    with pytest.raises(Corrupt, match=f"{first.name}.*cut short"):
+    with pytest.raises(Corrupt, match=f"{first.name}.*truncated"):
         load_model(tmp_path, "cpu")
     (tmp_path / "model.safetensors.index.json").unlink()
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
@@ -126,6 +126,17 @@ def test_any_other_model_takes_our_format_and_says_why(tmp_path, settings, featu
     torch.testing.assert_close(load_model(out, "cpu").net.state_dict(), rounded, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("part", "named"), [("mixer", "the mixer Custom"), ("ffn", "the feed-forward Custom")])
+def test_a_layer_that_no_family_knows_is_refused_even_with_familiar_tensor_names(tmp_path, monkeypatch, part, named):
+    save_ours(tmp_path / "in")
+    model = load_model(tmp_path / "in", "cpu")
+    layer = getattr(model.net.blocks[1], part)
+    layer.__class__ = type("Custom", (type(layer),), {})
+    monkeypatch.setattr("dalsegno.exporting.load_model", lambda *_: model)
+    with pytest.raises(UserError, match=f"LlamaForCausalLM, the nearest, lacks {named}"):
+        export(str(tmp_path / "in"), str(tmp_path / "out"), format="transformers")
+
+
 def test_bf16_in_several_files_through_an_object_store(tmp_path, url, monkeypatch):
     monkeypatch.setattr("llm.checkpoint.export.FILE_BYTES", 20_000)
     net = save_ours(tmp_path / "in", moe=MOE)
@@ -151,8 +162,8 @@ def test_an_export_replaces_only_an_export_and_only_when_told_and_right(tmp_path
     before = {file.name: file.read_bytes() for file in out.iterdir()}
     with pytest.raises(UserError, match="--overwrite"):
         export(source, str(out))
-    monkeypatch.setitem(names._LLAMA, "ffn.up", names._BLOCK + "mlp.gate_proj")
-    monkeypatch.setitem(names._LLAMA, "ffn.gate", names._BLOCK + "mlp.up_proj")
+    monkeypatch.setitem(Llama.tensor_names, "ffn.up", "model.layers.{layer}.mlp.gate_proj")
+    monkeypatch.setitem(Llama.tensor_names, "ffn.gate", "model.layers.{layer}.mlp.up_proj")
     with pytest.raises(RunError, match="differ from ours"):
         export(source, str(out), overwrite=True)
     assert {file.name: file.read_bytes() for file in out.iterdir()} == before

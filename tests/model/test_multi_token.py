@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from llm.eval.generate import Sampling, generate
-from llm.eval.speculative import speculate
+from llm.eval.generate import SamplingParams, generate
+from llm.eval.speculative import speculative_decode
 from llm.objectives.next_token import NextToken
 from tests.model.nets import batch_of, build, close, fit, tokens
 
@@ -51,8 +51,8 @@ def test_each_head_learns_its_own_offset(periodic):
 
 
 def test_good_drafts_save_passes(periodic):
-    result = speculate(periodic, PERIOD[None, :2], 19, 101, None)
-    assert result.ids == PERIOD.repeat(3)[2:].tolist()
+    result = speculative_decode(periodic, PERIOD[None, :2], 19, 101, None)
+    assert result.token_ids == PERIOD.repeat(3)[2:].tolist()
     assert (result.passes, result.drafted, result.accepted) == (7, 12, 12)
 
 
@@ -64,6 +64,6 @@ def test_good_drafts_save_passes(periodic):
 @pytest.mark.parametrize("stop", [None, 2])
 def test_speculation_gives_exactly_the_greedy_text_even_past_the_context(settings, stop):
     net, prompt = build(n_layers=4, role=THREE.role, **settings), tokens(1, 4)
-    result = speculate(net, prompt, 70, 4, stop)  # among four ids, some drafts are right by chance
-    assert result.ids == generate(net, prompt, 70, Sampling(0, vocab_size=4), stop=stop)[0].tolist()
+    result = speculative_decode(net, prompt, 70, 4, stop)  # among four ids, some drafts are right by chance
+    assert result.token_ids == generate(net, prompt, 70, SamplingParams(0, vocab_size=4), eos_id=stop)[0].tolist()
     assert stop is not None or 0 < result.accepted < result.drafted

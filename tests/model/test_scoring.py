@@ -10,7 +10,7 @@ import torch
 from llm.config.tasks import TaskConfig
 from llm.errors import UserError
 from llm.eval.items import Item, read_items
-from llm.eval.likelihood import Request, score
+from llm.eval.likelihood import Request, score_continuations
 from tests.model.nets import build, tokens
 from tests.model.stock import save_ours
 
@@ -35,7 +35,7 @@ def test_batches_change_no_score(settings):
     expected += [by_hand(plain, ids[9:34], 4), by_hand(plain, ids[1:26], 24) + by_hand(plain, ids[7:32], 6)]
     requests = [Request(ids[:start], ids[start:end]) for start, end in cuts]
     for size in (1, 50, 1000):
-        found = score(net, requests, size, agree=lambda passes: passes + 1)
+        found = score_continuations(net, requests, size, sync_num_batches=lambda passes: passes + 1)
         assert [own.nll for own in found] == pytest.approx(expected, abs=1e-4)
 
 

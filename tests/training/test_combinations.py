@@ -12,7 +12,7 @@ import transformers
 from dalsegno.models import load_model
 from llm.data.tokenizer import load_tokenizer, train_tokenizer
 from llm.errors import UserError
-from llm.eval.judge import Judge, entropy
+from llm.eval.reference_lm import ReferenceLM, entropy
 from tests.harness import FSDP, TENSOR, assert_close, assert_identical
 from tests.hooks import stop_after
 
@@ -131,7 +131,9 @@ def test_generative_perplexity_and_entropy(judge):
     as_bytes = [*b"the cat sat", 256, *b"a dog"]
     assert len(as_bytes) > len(ids)
     for sample, own in ((ids, tokenizer), (as_bytes, load_tokenizer("bytes"))):
-        assert Judge(folder).perplexities([sample], own, torch.device("cpu")) == pytest.approx([expected], rel=1e-5)
+        assert ReferenceLM(folder).perplexities([sample], own, torch.device("cpu")) == pytest.approx(
+            [expected], rel=1e-5
+        )
     assert entropy([7, 7, 1, 2]) == 1.5
 
 

@@ -132,7 +132,7 @@ def close(relay, patience=20):
 
 
 def test_tensorboard_catches_up_with_a_checkpoint_and_forgets_lost_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensorboard, "_FILE_BYTES", 1)
+    monkeypatch.setattr(tensorboard, "_MAX_FILE_BYTES", 1)
     for number, history, steps in (1, [], [1, 2]), (2, [1, 2, 3, 4], [5, 6, 7, 8]), (3, [1, 2, 3, 4, 5], [6]):
         close(attempt(tensorboard.TensorBoard(LocalStore(tmp_path), "logs", "id", number, 0), steps, history))
     assert board(tmp_path / "logs", "loss") == [(n + 1, pytest.approx(v)) for n, v in enumerate([1.1, 2, 3, 4, 5, 6.3])]
@@ -173,7 +173,7 @@ class Faulty(Tracker):
         self._enter("open")
         return step + 1
 
-    def write(self, step, scalars, counts):
+    def write(self, step, scalars, histograms):
         self._enter("write")
         self.steps.append(step)
 

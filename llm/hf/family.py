@@ -1,0 +1,149 @@
+"""`Family`, the base class that maps one transformers model class to our model, in both directions."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from llm.checkpoint.description import ModelDescription, flatten
+from llm.config.model import ModelConfig
+
+HFConfig = dict[str, Any]  # the contents of a config.json
+Settings = dict[str, Any]  # `max_seq_len` and the keys of our `model` section, with dots for nesting: "moe.top_k"
+
+REQUIRED = object()
+
+# Activation functions, from transformers' name to ours. An export writes the first name that fits.
+GATED_ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu"}
+UNGATED_ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu2": "relu2"}
+
+# In any family, our model can reproduce these options only if they are absent or have the value given here.
+_ONLY_SUPPORTED_VALUE = {
+    "quantization_config": None,
+    "auto_map": None,
+    "partial_rotary_factor": 1,
+    "rope_interleaved": False,
+    "use_sliding_window": False,
+    "add_cross_attention": False,
+    "is_causal": True,
+    "use_bias": True,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+}
+
+
+class HFKey(NamedTuple):
+    """A key of config.json, and the value that transformers assumes if it is absent."""
+
+    name: str
+    default: Any = REQUIRED
+
+
+class Family:
+    """One transformers model class: how its config and its tensor names correspond to ours.
+
+    A subclass fills in the tables, which serve import and export alike. Where a value needs more than a new name, it
+    overrides both `import_settings` and `export_settings`. A family lists only what it supports: the export refuses
+    any setting that does not survive a round trip through the family's config.
+    """
+
+    model_type: str  # as in config.json
+    architecture: str  # the name of the transformers class
+    config_keys: Mapping[str, HFKey]  # by our setting, in the order in which an export writes them
+    fixed_settings: Mapping[str, Any] = {}  # our settings for which the class has no key, because it cannot vary them
+    activations: Mapping[str, str]
+    # From our module's name (within its block, if it is in one) to the Hugging Face module's. The latter may contain
+    # {layer} and {expert}. Modules of ours that map to the same name are concatenated.
+    tensor_names: Mapping[str, str]
+    transposes_block_weights = False  # whether a block's weights are stored as [in, out], unlike nn.Linear's
+
+    def from_hf_config(self, hf_config: HFConfig) -> ModelDescription:
+        """Translate a config.json to our config. Raises ValueError or TypeError if our model cannot reproduce it."""
+        settings = self.import_settings(_flatten_rope_section(hf_config))
+        max_seq_len = settings.pop("max_seq_len")
+        return ModelDescription.model_validate({"model": _unflatten(settings), "max_seq_len": max_seq_len})
+
+    def to_hf_config(self, model: ModelConfig, max_seq_len: int) -> HFConfig:
+        """Translate our config to the closest config.json of this family. `nearest_family` checks what is lost."""
+        settings = self.export_settings(model)
+        settings["max_seq_len"] = max_seq_len
+        hf_config: HFConfig = {"architectures": [self.architecture], "model_type": self.model_type}
+        for setting, hf_key in self.config_keys.items():
+            hf_config[hf_key.name] = settings.get(setting)
+        return hf_config
+
+    def import_settings(self, hf_config: HFConfig) -> Settings:
+        """Read the value of each of `config_keys`, and convert it to our convention."""
+        settings = {setting: hf_config.get(key.name, key.default) for setting, key in self.config_keys.items()}
+        problems = self._import_problems(hf_config, settings)
+        if problems:
+            raise ValueError("; ".join(problems))
+        settings.update(self.fixed_settings)
+        settings["activation"] = self.activations[settings["activation"]]
+        return settings
+
+    def export_settings(self, model: ModelConfig) -> Settings:
+        """Return our settings with defaults resolved, and with values converted to the family's convention."""
+        settings = flatten(model.model_dump())
+        settings["n_kv_heads"] = model.kv_heads
+        settings["head_dim"] = model.head_size
+        settings["ffn_hidden_size"] = model.ffn_size
+        settings["activation"] = self._hf_activation(model.activation)
+        settings["bias"] = bool(model.bias or model.qkv_bias)
+        if model.ffn_bias is None:
+            settings["ffn_bias"] = model.bias
+        return settings
+
+    def _hf_activation(self, activation: str) -> str:
+        """Return transformers' name for one of our activations, or the family's default if it has none for it."""
+        for hf_name, our_name in self.activations.items():
+            if our_name == activation:
+                return hf_name
+        return self.config_keys["activation"].default
+
+    def _import_problems(self, hf_config: HFConfig, settings: Settings) -> list[str]:
+        """List everything in a config.json that our model cannot reproduce."""
+        problems = []
+        for key, supported_value in _ONLY_SUPPORTED_VALUE.items():
+            if hf_config.get(key) not in (None, supported_value):
+                problems.append(f"{key} is {hf_config[key]}")
+
+        layer_types = set(hf_config.get("layer_types") or ())
+        if len(layer_types) > 1:
+            problems.append(f"layer_types mixes {' and '.join(sorted(layer_types))}")
+
+        architectures = hf_config.get("architectures")
+        if architectures and self.architecture not in architectures:
+            problems.append(f"architectures is {architectures}, not {self.architecture}")
+
+        for setting, value in settings.items():
+            if value is REQUIRED:
+                problems.append(f"config.json lacks {self.config_keys[setting].name}")
+
+        if settings["activation"] not in self.activations:
+            problems.append(f"{self.config_keys['activation'].name} is {settings['activation']}")
+        return problems
+
+
+def _flatten_rope_section(hf_config: HFConfig) -> HFConfig:
+    """Move RoPE's settings to the top level, where they were before transformers 5. Refuses RoPE scaling."""
+    hf_config = dict(hf_config)
+    for section_name in ("rope_parameters", "rope_scaling"):
+        section = dict(hf_config.get(section_name) or {})
+        for key in ("rope_theta", "partial_rotary_factor"):
+            if key in section:
+                hf_config[key] = section.pop(key)
+        for key, value in section.items():
+            if key not in ("rope_type", "type") or value != "default":
+                raise ValueError(f"it scales RoPE ({section_name} is {section})")
+    return hf_config
+
+
+def _unflatten(settings: Settings) -> dict[str, Any]:
+    """Turn {"moe.top_k": 2} into {"moe": {"top_k": 2}}."""
+    tree: dict[str, Any] = {}
+    for dotted_key, value in settings.items():
+        *section_names, key = dotted_key.split(".")
+        section = tree
+        for name in section_names:
+            section = section.setdefault(name, {})
+        section[key] = value
+    return tree

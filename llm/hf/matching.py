@@ -1,0 +1,76 @@
+"""Choose a family: by `model_type` for an import, and by what the model needs for an export."""
+
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from llm.checkpoint.description import ModelDescription, differences
+from llm.config.model import ModelConfig
+from llm.errors import UserError
+from llm.hf.families import FAMILIES
+from llm.hf.family import Family
+
+
+class FamilyMatch(NamedTuple):
+    """A family, and the settings of a model that it cannot represent, each as `model.KEY=VALUE`."""
+
+    family: Family
+    unsupported: list[str]
+
+
+def read_hf_config(hf_config: Any, model_name: str) -> tuple[Family, ModelDescription]:
+    """Return the family of a parsed config.json, and the model that it describes. `model_name` is for messages."""
+    model_type = hf_config.get("model_type") if isinstance(hf_config, dict) else None
+    family = next((family for family in FAMILIES if family.model_type == model_type), None)
+    if family is None:
+        supported = ", ".join(family.model_type for family in FAMILIES)
+        raise UserError(f"{model_name} has the model_type {model_type!r}. Those that can be imported are {supported}.")
+
+    try:
+        return family, family.from_hf_config(hf_config)
+    except ValidationError as error:
+        first_error = error.errors()[0]
+        key = ".".join(map(str, first_error["loc"]))
+        reason = f"{key}: {first_error['msg'].removeprefix('Value error, ')}"
+    except (ValueError, TypeError) as error:
+        reason = str(error)
+    raise UserError(f"{model_name} cannot be imported: {reason}.")
+
+
+def nearest_family(model: ModelConfig, max_seq_len: int) -> FamilyMatch:
+    """Find the family that comes closest to the model. If any can represent it, `unsupported` is empty.
+
+    The config is written for each family and read back, and whatever has changed is unsupported. So a new mixer or
+    setting is refused by name, with no edit here or in any family.
+    """
+    matches = []
+    fallbacks = []  # dense families for a mixture of experts
+    for family in FAMILIES:
+        try:
+            round_trip = family.from_hf_config(family.to_hf_config(model, max_seq_len)).model
+        except (ValueError, TypeError):
+            continue  # such as a mixture-of-experts family, for a dense model
+        match = FamilyMatch(family, _lost_settings(model, round_trip))
+        if bool(model.moe) == bool(round_trip.moe):
+            matches.append(match)
+        else:
+            fallbacks.append(match)
+
+    if not matches and not fallbacks:
+        # GPT-2 needs a number of heads that divides d_model, and the others need an even head size for RoPE.
+        return FamilyMatch(FAMILIES[0], [f"model.head_dim={model.head_size}"])
+    return min(matches or fallbacks, key=lambda match: len(match.unsupported))
+
+
+def _lost_settings(model: ModelConfig, round_trip: ModelConfig) -> list[str]:
+    """List the settings that a round trip has changed, apart from those that converting the weights makes up for."""
+    lost = []
+    for key, (value, _) in differences(model, round_trip).items():
+        if key == "rope_layout":
+            continue  # the export permutes the query and key weights
+        if key in ("bias", "qkv_bias", "ffn_bias") and not value:
+            continue  # the export writes zeros
+        lost.append(f"model.{key}={str(value).lower()}")
+    if model.moe and model.moe.capacity_factor:
+        lost.append(f"model.moe.capacity_factor={model.moe.capacity_factor}")
+    return lost
