@@ -16,7 +16,8 @@ from dalsegno.printing import show
 from dalsegno.run import train
 from dalsegno.setup import build_setup
 from dalsegno.signals import StopRequest
-from llm.checkpoint.state import model_tensors, optimizer_tensors
+from llm.checkpoint.optimizer import built_in_tensors
+from llm.checkpoint.state import model_tensors
 from llm.composer_model import split_batch
 from llm.optim.build import build_optimizer
 from llm.parallel.plan import initialize
@@ -87,7 +88,7 @@ def main() -> None:
             callbacks=[stock],
             progress_bar=False,
         ).fit()
-        tensors = list((model_tensors(model.net) | optimizer_tensors(model.net, optimizer)).values())
+        tensors = list((model_tensors(model.net) | built_in_tensors(model.net, optimizer)).values())
         stall, composer, copy = statistics.median(ours.stalls), statistics.median(stock.stalls), copy_seconds(tensors)
     cycles = [times[start : start + every] for start in range(every, saves * every, every)]
     result = {

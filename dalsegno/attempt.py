@@ -1,5 +1,6 @@
 """One attempt at a run: from claiming its folder to an unstarted Trainer, and what its checkpoints hold."""
 
+import functools
 import gzip
 import json
 import logging
@@ -22,6 +23,7 @@ from dalsegno.setup import Setup
 from dalsegno.tasks import task_callbacks
 from dalsegno.trainer import assemble, core_callbacks, timestamp_from_json, timestamp_to_json, validation_is_due
 from llm.checkpoint.folder import RunFolder
+from llm.checkpoint.optimizer_check import check_optimizer_state
 from llm.checkpoint.retention import CheckpointHistory, Retention
 from llm.checkpoint.saver import Saver, SmallFiles
 from llm.checkpoint.state import training_tensors
@@ -56,9 +58,11 @@ class Attempt:
         self.folder.claim(check_access=config.save_folder is not None)  # if not, it is a temporary one on rank 0
 
         self.model = setup.build_model()
-        self.optimizer = build_optimizer(config.optimizer, self.model.net, setup.layout)
+        new_optimizer = functools.partial(build_optimizer, config.optimizer, self.model.net, setup.layout)
+        self.optimizer = new_optimizer()
+        self.optimizer_state = check_optimizer_state(self.model.net, self.optimizer, new_optimizer, ranks)
         self.weights = Weights(self.model.net, self.optimizer, setup.new_averages())
-        self.start = start = restore(setup, self.folder, self.model.net, self.weights)
+        self.start = start = restore(setup, self.folder, self.model.net, self.weights, self.optimizer_state)
         self.setup = setup = setup.as_recorded(start.state)
         self.folder.record_start(
             start.step, yaml.safe_dump(redact(config.model_dump(mode="json")), sort_keys=False), start.metrics
@@ -125,7 +129,7 @@ class Attempt:
         return Checkpointer(
             self.saver,
             self.status,
-            lambda: training_tensors(self.weights),
+            lambda: training_tensors(self.weights, self.optimizer_state),
             self._small_files,
             every_steps=self.setup.clock.steps(interval) if interval and not timed else None,
             every_seconds=seconds(interval) if interval and timed else None,
@@ -164,7 +168,9 @@ class Attempt:
         }
         text = json.dumps(progress).encode()
         metrics: Callable[[], bytes] = self.metrics.snapshot()
+        optimizer_files = self.optimizer_state.small_files()
         return lambda: {
+            **optimizer_files,
             "state.json": text,
             "tokenizer.json": data.tokenizer.serialized,
             "metrics.jsonl.gz": gzip.compress(metrics(), compresslevel=1),

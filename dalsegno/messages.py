@@ -1,4 +1,4 @@
-"""What a person is told, and what libraries are kept from telling."""
+"""Console output: printing our log messages and errors, and silencing those of libraries."""
 
 import io
 import logging
@@ -11,8 +11,18 @@ from llm.errors import RunError, from_os_error
 
 log = logging.getLogger("dalsegno")
 
+_QUIET_LIBRARY_VARIABLES = {
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+_NOISY_MODULES = r"(composer|streaming|torch\w*|transformers|mcli|google|paramiko)(\.|$)"
+
 
 class _PrintHandler(logging.Handler):
+    """Prints log messages, with credentials redacted, to `stdout` or `stderr`."""
+
     def __init__(self, stream: str) -> None:
         super().__init__()
         self.stream = stream
@@ -27,27 +37,27 @@ class _PrintHandler(logging.Handler):
 
 
 def configure_logging(stream: str = "stderr", quiet: bool = False) -> None:
+    """Print our log messages to `stdout` or `stderr`. With `quiet`, print only errors."""
     for output in (sys.stdout, sys.stderr):
         if isinstance(output, io.TextIOWrapper):
-            output.reconfigure(errors="backslashreplace")  # samples hold any character, whatever the locale
-    log.handlers, log.propagate = [_PrintHandler(stream)], False
+            output.reconfigure(errors="backslashreplace")  # generated text holds any character, whatever the locale
+    log.handlers = [_PrintHandler(stream)]
+    log.propagate = False
     log.setLevel(logging.ERROR if quiet else logging.INFO)
-    for name, value in (
-        ("TORCH_CPP_LOG_LEVEL", "ERROR"),
-        ("TRANSFORMERS_VERBOSITY", "error"),
-        ("HF_HUB_VERBOSITY", "error"),
-    ):
+    _silence_libraries()
+
+
+def _silence_libraries() -> None:
+    """The user's own environment variables and `-W` options win over this."""
+    for name, value in _QUIET_LIBRARY_VARIABLES.items():
         os.environ.setdefault(name, value)
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if not sys.warnoptions:
-        warnings.filterwarnings(
-            "ignore", module=r"(composer|streaming|torch\w*|transformers|mcli|google|paramiko)(\.|$)"
-        )
+        warnings.filterwarnings("ignore", module=_NOISY_MODULES)
         warnings.filterwarnings("ignore", category=FutureWarning)
 
 
 def report_error(error: RunError | OSError) -> int:
-    """Print a failure without a traceback, and return its exit code."""
+    """Print an error without a traceback, and return its exit code."""
     failure = from_os_error(error) if isinstance(error, OSError) else error
     print(f"Error: {redact(str(failure))}", file=sys.stderr, flush=True)
     return failure.exit_code

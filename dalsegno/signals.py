@@ -1,4 +1,4 @@
-"""Requests to stop, as one rank receives them."""
+"""How one rank receives a request to stop: a signal, or the death of its launcher."""
 
 import os
 import signal
@@ -11,66 +11,83 @@ from llm.errors import EXIT_STOPPED
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 GRACE_VARIABLE = "DALSEGNO_GRACE"
+_DEFAULT_GRACE = 30.0  # seconds after which Composer's launcher kills the ranks
+_UPLOAD_MARGIN = 10.0  # seconds that a last, failing upload may take
+_STARTUP_EXIT_DELAY = 2.0  # seconds for the other ranks to hear of a stop during start-up
 _STOP_KEY = "stop-during-start-up"
-_NOTICE = 2.0  # seconds that a rank stays, when stopped during start-up, for the others to hear of it
 
 
 class StopRequest:
-    """A signal only records a wish; the ranks act on it together at the end of a step."""
+    """Records that this rank was asked to stop.
+
+    The ranks act on it together at the end of a step, in callbacks/preemption.py. During start-up there is nothing
+    to save, so the rank tells the others and exits.
+    """
 
     def __init__(self) -> None:
-        self.requested_at: float | None = None
-        self.starting = True  # no step has finished, so there is nothing to save and the rank may just exit
-        self.grace = float(os.environ.get(GRACE_VARIABLE, 30))  # Composer's launcher kills after 30 s
+        self.requested_at: float | None = None  # by time.monotonic()
+        self.starting = True  # until the first step has finished
+        self.grace = float(os.environ.get(GRACE_VARIABLE, _DEFAULT_GRACE))
 
     def listen(self) -> None:
-        """Call before any thread exists.
+        """Start listening for signals. Call before any other thread exists.
 
         The signals are blocked and then waited for. So Composer's handler, which exits, never runs; a signal is
-        noticed even during a long native call; and a compiler that we started survives one sent to the group.
+        noticed even during a long native call; and a compiler that we started survives one sent to the process group.
         """
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        for work in (self._wait_for_signal, self._watch):
-            threading.Thread(target=work, name="signals", daemon=True).start()
+        threading.Thread(target=self._wait_for_signal, name="signals", daemon=True).start()
+        threading.Thread(target=self._poll, name="signals", daemon=True).start()
 
     def request(self) -> None:
-        self.requested_at = self.requested_at or time.monotonic()
+        if self.requested_at is None:
+            self.requested_at = time.monotonic()
 
     def time_left(self) -> float:
-        """Until the launcher's kill, less a margin for the last failing upload."""
-        return (self.requested_at or time.monotonic()) + self.grace - 10 - time.monotonic()
+        """Seconds until the launcher kills this rank, less a margin for a last, failing upload."""
+        elapsed = 0.0 if self.requested_at is None else time.monotonic() - self.requested_at
+        return self.grace - _UPLOAD_MARGIN - elapsed
 
     def _wait_for_signal(self) -> None:
         signal.sigwait(STOP_SIGNALS)
         self.request()
 
-    def _watch(self) -> None:
-        launcher = os.getppid() if _has_launcher() else None
+    def _poll(self) -> None:
+        """Watch for the launcher's death, and for a stop request on any rank during start-up."""
+        launcher_pid = os.getppid() if _has_launcher() else None
         while True:
             time.sleep(0.25)
-            if launcher not in (None, os.getppid()):
-                self.request()  # or we would train on unseen, and hold the folder against the relaunch
+            if launcher_pid is not None and os.getppid() != launcher_pid:
+                self.request()  # or this rank would train on unseen, and keep the folder locked against a relaunch
             if not self.starting:
                 continue
             if self.requested_at is not None:
-                threading.Thread(target=_store, args=("set", _STOP_KEY, "1"), daemon=True).start()
-                time.sleep(_NOTICE)
-                if self.starting:
-                    print("Stopped during start-up. Run the same command to go on.", flush=True)
-                    os._exit(EXIT_STOPPED)
-            elif _store("check", [_STOP_KEY]):
+                self._exit_during_startup()
+            elif _call_rendezvous_store("check", [_STOP_KEY]):
                 self.request()
 
+    def _exit_during_startup(self) -> None:
+        """Tell the other ranks and exit, unless the first step finishes meanwhile."""
+        # In a thread, because the call may block.
+        threading.Thread(target=_call_rendezvous_store, args=("set", _STOP_KEY, "1"), daemon=True).start()
+        time.sleep(_STARTUP_EXIT_DELAY)
+        if self.starting:
+            print("Stopped during start-up. Run the same command to go on.", flush=True)
+            os._exit(EXIT_STOPPED)
 
-def _store(method: str, *arguments: Any) -> Any:
-    """Use the ranks' shared key-value store, once they have met."""
+
+def _call_rendezvous_store(method: str, *arguments: Any) -> Any:
+    """Call a method of torch.distributed's key-value store. Returns None while there is no such store."""
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    if c10d is None:
+        return None
     try:
-        return getattr(c10d._get_default_store(), method)(*arguments) if c10d else None
-    except (AttributeError, ValueError, RuntimeError):  # still importing, not yet met, or rank 0 has gone
+        store = c10d._get_default_store()
+        return getattr(store, method)(*arguments)
+    except (AttributeError, ValueError, RuntimeError):  # still importing, no process group yet, or rank 0 has gone
         return None
 
 
 def _has_launcher() -> bool:
-    # Composer's launcher always sets NODE_RANK, as does ours; torchrun sets the other.
-    return "LOCAL_RANK" in os.environ and any(name in os.environ for name in ("NODE_RANK", "TORCHELASTIC_RUN_ID"))
+    # Composer's launcher and ours set NODE_RANK; torchrun sets TORCHELASTIC_RUN_ID.
+    return "LOCAL_RANK" in os.environ and ("NODE_RANK" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ)

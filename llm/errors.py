@@ -1,11 +1,11 @@
-"""Failures that a person can act on. Commands print their message alone and exit with their code."""
+"""Errors that a user can act on. A command prints the message, without a traceback, and exits with the code."""
 
 import errno
 
 EXIT_FAILED = 1
-EXIT_REFUSED = 2
-EXIT_UNAVAILABLE = 69
-EXIT_STOPPED = 75
+EXIT_REFUSED = 2  # a wrong setting or input
+EXIT_UNAVAILABLE = 69  # EX_UNAVAILABLE in sysexits.h
+EXIT_STOPPED = 75  # EX_TEMPFAIL: stopped on request, and the same command resumes
 
 
 class RunError(Exception):
@@ -15,7 +15,7 @@ class RunError(Exception):
 
 
 class UserError(RunError):
-    """A setting or an input is wrong. The message names the cause and the cure."""
+    """A setting or an input is wrong. The message says what is wrong and how to fix it."""
 
     exit_code = EXIT_REFUSED
 
@@ -31,13 +31,20 @@ class Corrupt(RunError):
 
 
 def from_os_error(error: OSError) -> RunError:
+    """The `RunError` that says in plain words what the operating system reported."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        cure = "Nothing stored earlier is harmed. Free some space and run the same command again."
-        return RunError(f"The disk is full: {error.filename or 'a file'} could not be written. {cure}")
-    return RunError(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
+        return RunError(
+            f"The disk is full: {error.filename or 'a file'} could not be written. "
+            "Nothing stored earlier is harmed. Free some space and run the same command again."
+        )
+    if error.filename:
+        return RunError(f"{error.filename}: {error.strerror}.")
+    return RunError(f"{error}.")
 
 
-def check_version(what: str, found: object, newest: int) -> None:
-    """Refuse a stored format that this release does not know."""
-    if not isinstance(found, int) or not 1 <= found <= newest:
-        raise UserError(f"{what} has format version {found}, and this release reads up to {newest}. Upgrade dalsegno.")
+def check_version(name: str, version: object, newest: int) -> None:
+    """Refuse a stored format that this release does not know. `name` says what is stored, for the message."""
+    if not isinstance(version, int) or not 1 <= version <= newest:
+        raise UserError(
+            f"{name} has format version {version}, and this release reads up to {newest}. Upgrade dalsegno."
+        )

@@ -1,4 +1,4 @@
-"""What has to be known of a model before its weights mean anything."""
+"""The architecture that is stored with a model's weights, and how two architectures are compared."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -9,70 +9,117 @@ from llm.config.base import Section
 from llm.config.model import ModelConfig
 from llm.config.objective import NextTokenConfig, ObjectiveConfig
 
-# These keys of `model` leave the meaning of the weights as it is.
+# Keys of `model`, or their prefixes, that affect training but not what the trained weights compute.
 TRAINING_ONLY = (
-    "dropout", "attention_dropout", "init.", "moe.backend", "moe.balance_weight", "moe.bias_step", "moe.z_loss",
-    "moe.jitter", "moe.capacity_factor",
-)  # fmt: skip
-_MASKS = ("document_masking", "random_window", "target_mask_left", "target_mask_individual", "squash_mask_left")
+    "dropout",
+    "attention_dropout",
+    "init.",
+    "moe.backend",
+    "moe.balance_weight",
+    "moe.bias_step",
+    "moe.z_loss",
+    "moe.jitter",
+    "moe.capacity_factor",
+)
+_MASK_KEYS = ("document_masking", "random_window", "target_mask_left", "target_mask_individual", "squash_mask_left")
 
 
 class ModelDescription(Section):
+    """The settings needed to rebuild a model from its weights and to score it as it was trained."""
+
     model: ModelConfig
     max_seq_len: PositiveInt
     objective: ObjectiveConfig = NextTokenConfig()
-    masks: dict[str, Any] = Field(default_factory=dict)  # the keys of `data` that decide what a row's loss is
+    masks: dict[str, Any] = Field(default_factory=dict)  # the keys of `data` that decide a sequence's loss
 
     @classmethod
     def from_run_config(cls, config: Mapping[str, Any]) -> Self:
-        masks = {key: value for key, value in config["data"].items() if key in _MASKS}
-        return cls(**{key: config[key] for key in ("model", "max_seq_len", "objective")}, masks=masks)
+        masks = {key: value for key, value in config["data"].items() if key in _MASK_KEYS}
+        return cls(model=config["model"], max_seq_len=config["max_seq_len"], objective=config["objective"], masks=masks)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested dicts into one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 
-def differences(one: ModelConfig, other: ModelConfig) -> dict[str, tuple[Any, Any]]:
-    """The keys by which two models compute differently, however their configs spell them."""
-    first, second = _meaning(one), _meaning(other)
-    # A key that only one has follows from a key in which they differ, such as `rope_theta` from `positions`.
-    return {key: (value, second[key]) for key, value in first.items() if second.get(key, value) != value}
+def differences(first: ModelConfig, second: ModelConfig) -> dict[str, tuple[Any, Any]]:
+    """The keys that make two models compute differently, each with its first and second value.
+
+    Configs that spell the same architecture in two ways have no differences.
+    """
+    second_settings = _effective_settings(second)
+    different = {}
+    for key, value in _effective_settings(first).items():
+        # A key that only one model has follows from a key in which they differ, as `rope_theta` does from `positions`.
+        if key in second_settings and second_settings[key] != value:
+            different[key] = (value, second_settings[key])
+    return different
 
 
-def _meaning(model: ModelConfig) -> dict[str, Any]:
-    layers, moe = range(model.n_layers), model.moe
-    mixers = [model.mixer(layer) for layer in layers]
-    period = next(size for size in range(1, len(mixers) + 1) if mixers[size:] == mixers[:-size])
-    values = flatten(model.model_dump()) | {
+def _effective_settings(model: ModelConfig) -> dict[str, Any]:
+    """The model's settings with defaults resolved, less those that do not affect its output."""
+    mixers = [model.mixer(layer) for layer in range(model.n_layers)]
+    settings = flatten(model.model_dump()) | {
         "n_kv_heads": model.kv_heads,
         "head_dim": model.head_size,
         "ffn_hidden_size": model.ffn_size,
         "qkv_bias": model.bias if model.qkv_bias is None else model.qkv_bias,
         "ffn_bias": model.bias if model.ffn_bias is None else model.ffn_bias,
-        "mixers": mixers[:period],
-        "moe.num_experts": moe and moe.num_experts,
+        "mixers": _shortest_period(mixers),
     }
-    dense = moe is None or not all(map(moe.is_in, layers))
-    if moe:
-        values |= {
-            "moe.hidden_size": model.expert_size,
-            "moe.activation": moe.activation or model.activation,
-            "moe.layers": [layer for layer in layers if moe.is_in(layer)] if dense else "all",
-            "moe.normalize": moe.top_k > 1 if moe.normalize is None else moe.normalize,
-            "moe.balance": "loss_free" if moe.balance == "loss_free" else "not loss_free",
-        }
-    idle = {
-        "rope_": model.positions != "rope",
-        "alibi_": model.positions != "alibi",
-        "window_": "window" not in mixers,
-        "spectral.": "spectral" not in mixers,
-        "activation": not dense,
-        "ffn_hidden_size": not dense,
-        "ffn_bias": not (dense or (moe and moe.shared_experts)),
+    settings |= _moe_settings(model)
+    settings.pop("moe", None)
+    ignored = (*TRAINING_ONLY, "pad_vocab_to", "moe.every", *_unused_prefixes(model, mixers))
+    return {key: value for key, value in settings.items() if not key.startswith(ignored)}
+
+
+def _shortest_period(mixers: list[Any]) -> list[Any]:
+    """The shortest pattern that gives `mixers` when repeated."""
+    for length in range(1, len(mixers)):
+        if mixers[length:] == mixers[:-length]:
+            return mixers[:length]
+    return mixers
+
+
+def _moe_layers(model: ModelConfig) -> list[int]:
+    if model.moe is None:
+        return []
+    return [layer for layer in range(model.n_layers) if model.moe.is_in(layer)]
+
+
+def _moe_settings(model: ModelConfig) -> dict[str, Any]:
+    moe = model.moe
+    if moe is None:
+        return {"moe.num_experts": None}
+    layers = _moe_layers(model)
+    return {
+        "moe.num_experts": moe.num_experts,
+        "moe.hidden_size": model.expert_size,
+        "moe.activation": moe.activation or model.activation,
+        "moe.layers": "all" if len(layers) == model.n_layers else layers,
+        "moe.normalize": moe.top_k > 1 if moe.normalize is None else moe.normalize,
+        "moe.balance": "loss_free" if moe.balance == "loss_free" else "not loss_free",
     }
-    left_out = (*TRAINING_ONLY, "pad_vocab_to", "moe.every", *(prefix for prefix, holds in idle.items() if holds))
-    return {key: value for key, value in values.items() if key != "moe" and not key.startswith(left_out)}
+
+
+def _unused_prefixes(model: ModelConfig, mixers: list[Any]) -> list[str]:
+    """Prefixes of the keys that configure a part which this model does not have."""
+    has_dense_layers = len(_moe_layers(model)) < model.n_layers
+    has_shared_experts = model.moe is not None and model.moe.shared_experts > 0
+    is_used = {
+        "rope_": model.positions == "rope",
+        "alibi_": model.positions == "alibi",
+        "window_": "window" in mixers,
+        "spectral.": "spectral" in mixers,
+        "activation": has_dense_layers,
+        "ffn_hidden_size": has_dense_layers,
+        "ffn_bias": has_dense_layers or has_shared_experts,
+    }
+    return [prefix for prefix, used in is_used.items() if not used]

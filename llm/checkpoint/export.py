@@ -1,6 +1,10 @@
-"""Writing a model's folder. The file that makes it a model comes last, so a folder is either whole or plainly not."""
+"""Writing an exported model's folder.
+
+The file that marks the folder as a model is written last, so an interrupted export cannot pass for a complete one.
+"""
 
 import contextlib
+import itertools
 import json
 import re
 import tempfile
@@ -13,7 +17,7 @@ from torch import Tensor
 
 from llm.checkpoint.description import ModelDescription
 from llm.checkpoint.stored import EXPORT_FILE, EXPORT_VERSION
-from llm.checkpoint.tensors import write_file
+from llm.checkpoint.tensors import write_safetensors
 from llm.credentials import redact
 from llm.data.tokenizer import Tokenizer
 from llm.errors import RunError, UserError
@@ -21,55 +25,71 @@ from llm.model.transformer import Transformer
 from llm.stores import cache_root, open_store
 from llm.stores.base import checksum
 
-FILE_BYTES = 4 * 10**9
-_LAST = (EXPORT_FILE, "config.json")
-_OF_A_MODEL = re.compile(
+FILE_BYTES = 4 * 10**9  # the largest weight file, unless one tensor is larger
+_MARKER_FILES = (EXPORT_FILE, "config.json")  # a folder with one of these is a model: ours, or Hugging Face's
+_EXPORT_FILE_NAMES = re.compile(
     r"(dalsegno|config|generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json"
     r"|(model(-\d+-of-\d+)?|weights-\d+)\.safetensors(\.index\.json)?"
 )
 
 
 class ExportDestination:
+    """The folder or object-store prefix that an export goes to. A bad one is refused before any weights are read."""
+
     def __init__(self, location: str, overwrite: bool) -> None:
-        """Refuses at once, before any weights are read."""
         if not location or location.startswith("hf:"):
             raise UserError(f"--out {location!r} is neither a folder nor an object-store URL.")
-        self.store, self.overwrite = open_store(location), overwrite
-        self._in_the_way()
+        self.store = open_store(location)
+        self.overwrite = overwrite
+        self._files_to_replace()
 
-    def _in_the_way(self) -> list[str]:
-        if (path := self.store.local_path()) is not None and path.is_file():
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Path]:
+        """A temporary folder to write into. Its files replace the destination's unless the context raises."""
+        parent = self._staging_parent()
+        parent.mkdir(parents=True, exist_ok=True)
+        old_keys = self._files_to_replace()
+        with tempfile.TemporaryDirectory(prefix=".export-", suffix=".partial", dir=parent) as folder:
+            yield Path(folder)
+            for key in old_keys:  # one by one, so that the old marker file goes first
+                self.store.delete([key])
+            for file in sorted(Path(folder).iterdir(), key=lambda file: file.name in _MARKER_FILES):
+                self._publish(file)
+
+    def _files_to_replace(self) -> list[str]:
+        """The files of an earlier export, marker files first. Raises if the destination may not be overwritten."""
+        path = self.store.local_path()
+        if path is not None and path.is_file():
             raise UserError(f"{self.store.url} is a file. Give --out a folder.")
-        keys = sorted(self.store.list(), key=lambda key: (key not in _LAST, key))
-        if foreign := [key for key in keys if not _OF_A_MODEL.fullmatch(key)]:
-            raise UserError(
-                f"{self.store.url} holds {foreign[0]}, which is no part of an export. Choose another --out."
-            )
+        keys = sorted(self.store.list(), key=lambda key: (key not in _MARKER_FILES, key))
+        for key in keys:
+            if not _EXPORT_FILE_NAMES.fullmatch(key):
+                raise UserError(f"{self.store.url} holds {key}, which is no part of an export. Choose another --out.")
         if keys and not self.overwrite:
             raise UserError(f"{self.store.url} is not empty. Choose another --out, or give --overwrite.")
         return keys
 
-    @contextlib.contextmanager
-    def staging(self) -> Iterator[Path]:
-        """A folder to write into. Its files replace the destination's only if the context ends well."""
-        home = self.store.local_path()
-        # On the destination's own file system, so that each file has only to be renamed.
-        beside = cache_root() if home is None else home if home.is_mount() else home.resolve().parent
-        beside.mkdir(parents=True, exist_ok=True)
-        old = self._in_the_way()
-        with tempfile.TemporaryDirectory(prefix=".export-", suffix=".partial", dir=beside) as folder:
-            yield Path(folder)
-            for key in old:  # one by one, so that the old model stops being one first
-                self.store.delete([key])
-            for file in sorted(Path(folder).iterdir(), key=lambda file: file.name in _LAST):
-                if home is None:
-                    self.store.upload(file.name, file)
-                else:
-                    home.mkdir(exist_ok=True)
-                    file.replace(home / file.name)
+    def _staging_parent(self) -> Path:
+        """For a local destination, a folder on the same file system, so that publishing a file is a rename."""
+        path = self.store.local_path()
+        if path is None:
+            return cache_root()
+        if path.is_mount():
+            return path
+        return path.resolve().parent
+
+    def _publish(self, file: Path) -> None:
+        path = self.store.local_path()
+        if path is None:
+            self.store.upload(file.name, file)
+        else:
+            path.mkdir(exist_ok=True)
+            file.replace(path / file.name)
 
 
 class WeightFile(NamedTuple):
+    """A safetensors file that was written, and the names of the tensors in it."""
+
     path: Path
     bytes: int
     xxh3_128: str
@@ -77,37 +97,53 @@ class WeightFile(NamedTuple):
 
 
 def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> list[WeightFile]:
-    """Into as many files as it takes, holding one file's tensors at a time."""
+    """Write tensors to as many safetensors files as they need, with one file's tensors in memory at a time."""
     files: list[WeightFile] = []
-    group: dict[str, Tensor] = {}
+    pending: dict[str, Tensor] = {}
 
     def flush() -> None:
         path = folder / f"weights-{len(files):05}.safetensors"
-        files.append(WeightFile(path, *write_file(path, group, {"format": "pt"}), list(group)))
-        group.clear()
+        digest = write_safetensors(path, pending, {"format": "pt"})
+        files.append(WeightFile(path, digest.bytes, digest.xxh3_128, list(pending)))
+        pending.clear()
 
-    size = 0
+    pending_bytes = 0
     for name, tensor in tensors:
         if not tensor.isfinite().all():
             raise RunError(f"{name} is not finite, so nothing is written.")
-        if group and size + tensor.nbytes > FILE_BYTES:
+        if pending and pending_bytes + tensor.nbytes > FILE_BYTES:
             flush()
-            size = 0
-        group[name], size = tensor.detach().contiguous(), size + tensor.nbytes
+            pending_bytes = 0
+        pending[name] = tensor.detach().contiguous()
+        pending_bytes += tensor.nbytes
     flush()
     return files
 
 
 def write_export(
-    folder: Path, net: Transformer, description: ModelDescription, tokenizer: Tokenizer, dtype: torch.dtype, about: dict
+    folder: Path,
+    net: Transformer,
+    description: ModelDescription,
+    tokenizer: Tokenizer,
+    dtype: torch.dtype,
+    provenance: dict[str, Any],
 ) -> None:
-    """Our own format. Buffers keep their type: rounded spectral filters would be other filters."""
+    """Write a model in Dal Segno's weights-only format, with its parameters cast to `dtype`.
+
+    Buffers keep their dtype, because rounded spectral filters would be different filters.
+    """
     parameters = ((name, parameter.to(dtype)) for name, parameter in net.named_parameters())
-    written = write_weights(folder, (item for part in (parameters, net.named_buffers()) for item in part))
-    files: dict[str, Any] = {file.path.name: {"bytes": file.bytes, "xxh3_128": file.xxh3_128} for file in written}
+    weight_files = write_weights(folder, itertools.chain(parameters, net.named_buffers()))
+    files = {file.path.name: {"bytes": file.bytes, "xxh3_128": file.xxh3_128} for file in weight_files}
     files["tokenizer.json"] = {"bytes": len(tokenizer.serialized), "xxh3_128": checksum(tokenizer.serialized)}
-    record = {"format": "dalsegno-model", "version": EXPORT_VERSION, **redact(about)}
-    record |= {"description": description.model_dump(mode="json"), "tokenizer": tokenizer.describe(), "files": files}
+    record = {
+        "format": "dalsegno-model",
+        "version": EXPORT_VERSION,
+        **redact(provenance),
+        "description": description.model_dump(mode="json"),
+        "tokenizer": tokenizer.describe(),
+        "files": files,
+    }
     store = open_store(folder)
     store.write("tokenizer.json", tokenizer.serialized)
     store.write(EXPORT_FILE, json.dumps(record, indent=1).encode())

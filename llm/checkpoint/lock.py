@@ -1,4 +1,4 @@
-"""A lock on a folder that dies with its process."""
+"""An exclusive lock on a folder, which is released when its process ends."""
 
 import errno
 import fcntl
@@ -10,13 +10,17 @@ from llm.errors import UserError
 
 
 class FolderLock:
-    """A POSIX record lock: it holds across NFS, and no forked child keeps it alive."""
+    """A POSIX record lock on the folder's `.lock` file.
+
+    It works across NFS and, unlike the `flock` that the filelock package takes, no forked child keeps it alive.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._descriptor: int | None = None
 
     def acquire(self, wait: float = 0.0) -> bool:
+        """Try to take the lock for up to `wait` seconds, and return whether it was taken."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self._descriptor = os.open(self.folder / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
         deadline = time.monotonic() + wait
@@ -25,9 +29,12 @@ class FolderLock:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return True
             except OSError as error:
-                if error.errno not in (errno.EACCES, errno.EAGAIN):
-                    cure = "Mount it with locking on, or use an object store."
-                    raise UserError(f"{self.folder} cannot be locked ({error.strerror}). {cure}") from None
+                held_by_another = error.errno in (errno.EACCES, errno.EAGAIN)
+                if not held_by_another:
+                    raise UserError(
+                        f"{self.folder} cannot be locked ({error.strerror}). "
+                        "Mount it with locking on, or use an object store."
+                    ) from None
             if time.monotonic() >= deadline:
                 return False
             time.sleep(0.2)

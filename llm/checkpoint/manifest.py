@@ -4,17 +4,21 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llm.errors import Corrupt, check_version
 from llm.stores.base import checksum
 
 FORMAT_VERSION = 1
-_FILE = re.compile(r"(?:.*/)?step-(\d+)/(?P<stem>[\w-]+)\.a(\d+)\.(?P<rest>[\w.]+)")
+_CHECKPOINT_FILE = re.compile(r"(?:.*/)?step-(?P<step>\d+)/[\w-]+\.a(?P<attempt>\d+)\.[\w.]+")
 
 
 class CheckpointId(NamedTuple):
-    """Ordered as they were made: a step can be saved again by a later attempt, after a fall-back."""
+    """Names one checkpoint of a run, and its files.
+
+    Ids sort in the order of saving. The attempt comes first, because one that resumed from an older checkpoint can
+    save a step again.
+    """
 
     attempt: int
     step: int
@@ -27,37 +31,43 @@ class CheckpointId(NamedTuple):
         return f"checkpoints/step-{self.step}"
 
     def file(self, name: str) -> str:
-        """`state.json` is stored as `state.a3.json` by the third attempt."""
+        """A file's name as stored: the third attempt stores `state.json` as `state.a3.json`."""
         return name.replace(".", f".a{self.attempt}.", 1)
 
     def key(self, name: str) -> str:
+        """A file's path within the run folder."""
         return f"{self.folder}/{self.file(name)}"
 
 
-def by_checkpoint(keys: Iterable[str]) -> dict[CheckpointId, list[str]]:
-    """Sort a listing by the checkpoint that each file belongs to. Other files are left out."""
+def group_by_checkpoint(keys: Iterable[str]) -> dict[CheckpointId, list[str]]:
+    """Group a store's keys by the checkpoint that they belong to. Keys of other files are left out."""
     groups: dict[CheckpointId, list[str]] = {}
     for key in keys:
-        if match := _FILE.fullmatch(key):
-            groups.setdefault(CheckpointId(int(match[3]), int(match[1])), []).append(key)
+        if match := _CHECKPOINT_FILE.fullmatch(key):
+            checkpoint_id = CheckpointId(int(match["attempt"]), int(match["step"]))
+            groups.setdefault(checkpoint_id, []).append(key)
     return groups
 
 
 class FileRecord(NamedTuple):
+    """A manifest's entry for one file: its size, its checksum and the rank that wrote it."""
+
     bytes: int
     xxh3_128: str
-    rank: int  # who wrote it
+    rank: int
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """A checkpoint's files, and the facts that decide how long it is kept."""
+
     run_id: str
     attempt: int
     step: int
     files: dict[str, FileRecord]  # by their names as stored
     val_loss: float | None = None
-    permanent: bool = False
-    suspect: bool = False
+    permanent: bool = False  # kept for good, by `save_keep_every`
+    suspect: bool = False  # saved while the loss may have been diverging, so a rollback may undo it
 
     @property
     def id(self) -> CheckpointId:
@@ -70,13 +80,16 @@ class Manifest:
     def to_bytes(self) -> bytes:
         files = {name: record._asdict() for name, record in self.files.items()}
         content = {"format": "dalsegno-checkpoint", "version": FORMAT_VERSION, **asdict(self), "files": files}
-        return json.dumps(content | {"checksum": _own_checksum(content)}, indent=1).encode()
+        content["checksum"] = _content_checksum(content)
+        return json.dumps(content, indent=1).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str) -> "Manifest":
+        """Parse and verify a manifest. `name` is for error messages."""
         try:
             content = json.loads(data)
-            intact = content.pop("checksum") == _own_checksum(content)
+            stored_checksum = content.pop("checksum")
+            intact = stored_checksum == _content_checksum(content)
         except (ValueError, KeyError, AttributeError, TypeError):
             intact = False
         if not intact:
@@ -85,8 +98,9 @@ class Manifest:
         del content["format"]
         if any("/" in file for file in content["files"]):
             raise Corrupt(f"{name} names a file outside its folder")
-        return cls(**content | {"files": {file: FileRecord(**record) for file, record in content["files"].items()}})
+        content["files"] = {file: FileRecord(**record) for file, record in content["files"].items()}
+        return cls(**content)
 
 
-def _own_checksum(content: dict) -> str:
+def _content_checksum(content: dict[str, Any]) -> str:
     return checksum(json.dumps(content, sort_keys=True).encode())

@@ -1,4 +1,4 @@
-"""Finding checkpoints and reading them. No byte is used before its checksum has held."""
+"""Finding checkpoints and reading their files. No file is used before its checksum has been verified."""
 
 import contextlib
 import functools
@@ -10,142 +10,170 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from llm.checkpoint.manifest import CheckpointId, Manifest, by_checkpoint
+from llm.checkpoint.manifest import CheckpointId, Manifest, group_by_checkpoint
 from llm.checkpoint.records import Rollback, read_rollbacks
 from llm.data.tokenizer import Tokenizer
 from llm.errors import Corrupt, UserError
 from llm.stores import Store, cache_root, open_store, retry
-from llm.stores.base import checksum, file_checksum
+from llm.stores.base import FileDigest, checksum, file_checksum
 
 T = TypeVar("T")
 log = logging.getLogger("dalsegno")
 
 
 class Checkpoint:
-    def __init__(self, store: Store, id: CheckpointId, patience: float = 0.0, folder: str | None = None) -> None:
-        self.store, self.id, self.patience = store, id, patience
-        self.scratch = cache_root()  # where remote files lie while they are read
-        self.folder = id.folder + "/" if folder is None else folder
+    """One stored checkpoint, read lazily. A missing or damaged file raises `Corrupt`.
+
+    `prefix` is the path of its files within the store, by default `checkpoints/step-N/`.
+    """
+
+    def __init__(self, store: Store, id: CheckpointId, patience: float = 0.0, prefix: str | None = None) -> None:
+        self.store = store
+        self.id = id
+        self.patience = patience
+        self.prefix = f"{id.folder}/" if prefix is None else prefix
+        self.download_folder = cache_root()  # where remote files are kept while they are read
 
     @functools.cached_property
     def manifest(self) -> Manifest:
-        name = self.id.file("manifest.json")
-        return Manifest.from_bytes(self._ask(name, self.store.read), name)
+        file = self.id.file("manifest.json")
+        return Manifest.from_bytes(self._request(file, self.store.read), file)
 
     @functools.cached_property
     def state(self) -> dict[str, Any]:
+        """The step, the position in the data, the callbacks' state and the config."""
         return json.loads(self.read("state.json"))
 
     @functools.cached_property
     def index(self) -> dict[str, Any]:
+        """Each tensor's dtype, shape and shards, by its name."""
         return json.loads(self.read("tensors.json"))
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.restore(self.read("tokenizer.json"), self.state["tokenizer"])
 
+    def has(self, name: str) -> bool:
+        return self.id.file(name) in self.manifest.files
+
     def read(self, name: str) -> bytes:
-        data = self._ask(self.id.file(name), self.store.read)
-        self._check(self.id.file(name), len(data), lambda: checksum(data))
+        """The verified content of a small file, such as `state.json`."""
+        file = self.id.file(name)
+        data = self._request(file, self.store.read)
+        check_file(file, self._expected_digest(file), len(data), lambda: checksum(data))
         return data
 
     def verify(self) -> None:
+        """Check every file against the manifest."""
         for file in self.manifest.files:
             with self.fetch(file):
                 pass
 
     @contextlib.contextmanager
     def fetch(self, file: str) -> Iterator[Path]:
-        """A checked file on this machine, for as long as the context lasts."""
+        """A verified local path to a file, valid until the context ends. `file` is its name as stored."""
         with contextlib.ExitStack() as stack:
-            path = self._ask(file, lambda key: stack.enter_context(local_copy(self.store, key, self.scratch)))
-            self._check(file, self._ask(file, lambda _: path.stat().st_size), lambda: file_checksum(path))
+            path = self._request(
+                file, lambda key: stack.enter_context(local_copy(self.store, key, self.download_folder))
+            )
+            size = self._request(file, lambda _: path.stat().st_size)  # a running job may have deleted it by now
+            check_file(file, self._expected_digest(file), size, lambda: file_checksum(path))
             yield path
 
-    def _ask(self, file: str, request: Callable[[str], T]) -> T:
+    def _request(self, file: str, request: Callable[[str], T]) -> T:
+        """Call `request` with the file's key, retrying through an outage."""
         try:
-            return retry(lambda: request(self.folder + file), self.patience)
+            return retry(lambda: request(self.prefix + file), self.patience)
         except FileNotFoundError:
             raise Corrupt(f"{file} is missing") from None
 
-    def _check(self, file: str, size: int, digest: Callable[[], str]) -> None:
+    def _expected_digest(self, file: str) -> FileDigest | None:
         record = self.manifest.files.get(file)
-        check_file(file, None if record is None else (record.bytes, record.xxh3_128), size, digest)
+        return None if record is None else FileDigest(record.bytes, record.xxh3_128)
 
 
-def check_file(file: str, expected: tuple[int, str] | None, size: int, digest: Callable[[], str]) -> None:
+def check_file(file: str, expected: FileDigest | None, size: int, compute_checksum: Callable[[], str]) -> None:
+    """Raise `Corrupt` unless a file has the expected size and checksum."""
     if expected is None:
         raise Corrupt(f"{file} is not in the manifest")
-    if size != expected[0]:
-        raise Corrupt(f"{file} has {size:,} bytes in place of {expected[0]:,}")
-    if digest() != expected[1]:
+    if size != expected.bytes:
+        raise Corrupt(f"{file} has {size:,} bytes instead of {expected.bytes:,}")
+    if compute_checksum() != expected.xxh3_128:
         raise Corrupt(f"{file} does not match its checksum")
 
 
 @contextlib.contextmanager
-def local_copy(store: Store, key: str, scratch: Path | None = None) -> Iterator[Path]:
-    """The file itself, or a download that lasts as long as the context."""
-    if (path := store.local_path(key)) is not None:
-        path.stat()  # so that a missing file raises as a remote one does
+def local_copy(store: Store, key: str, download_folder: Path | None = None) -> Iterator[Path]:
+    """A local path to a stored file: the file itself, or a download that is deleted when the context ends."""
+    path = store.local_path(key)
+    if path is not None:
+        path.stat()  # so that a missing file raises, as a remote one does
         yield path
         return
-    scratch = scratch or cache_root()
-    scratch.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        store.download(key, path := Path(folder, key.rpartition("/")[2]))
+    download_folder = download_folder or cache_root()
+    download_folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=download_folder) as folder:
+        path = Path(folder, key.rpartition("/")[2])
+        store.download(key, path)
         yield path
 
 
 class NoCheckpoint(UserError):
-    """The place named holds none."""
+    """The location that the user gave has no checkpoint."""
 
 
-class Listing(NamedTuple):
-    """What a run folder holds, newest first."""
+class CheckpointListing(NamedTuple):
+    """The checkpoints in a run folder. Each list has the newest first."""
 
     usable: list[CheckpointId]
     rolled_back: list[CheckpointId]
-    unfinished: list[CheckpointId]
+    unfinished: list[CheckpointId]  # without a manifest
 
 
-def list_checkpoints(keys: Iterable[str], rollbacks: list[Rollback]) -> Listing:
-    listing = Listing([], [], [])
-    for id, files in sorted(by_checkpoint(keys).items(), reverse=True):
-        if not any(file.endswith(id.file("manifest.json")) for file in files):
-            listing.unfinished.append(id)
+def list_checkpoints(keys: Iterable[str], rollbacks: list[Rollback]) -> CheckpointListing:
+    """Classify checkpoints by their files' names. No file is read, so a usable one may yet prove damaged."""
+    listing = CheckpointListing(usable=[], rolled_back=[], unfinished=[])
+    for checkpoint_id, files in sorted(group_by_checkpoint(keys).items(), reverse=True):
+        manifest_file = checkpoint_id.file("manifest.json")
+        if not any(file.endswith(manifest_file) for file in files):
+            listing.unfinished.append(checkpoint_id)
+        elif any(rollback.undoes(checkpoint_id) for rollback in rollbacks):
+            listing.rolled_back.append(checkpoint_id)
         else:
-            (listing.rolled_back if any(r.undoes(id) for r in rollbacks) else listing.usable).append(id)
+            listing.usable.append(checkpoint_id)
     return listing
 
 
 def find_checkpoints(location: str, patience: float = 0.0) -> list[Checkpoint]:
-    """The checkpoints of a run folder, of its `checkpoints` folder, or of one step's folder, newest first."""
+    """The usable checkpoints of a run folder, of its `checkpoints` folder, or of one step's folder, newest first."""
     location = location.rstrip("/") if "://" in location else str(Path(location).expanduser().resolve())
+    store = open_store(location)
     if re.search(r"/step-\d+$", location):
-        store, step = open_store(location), location.rpartition("/")[2]
-        ids = list_checkpoints([f"{step}/{key}" for key in retry(store.list, patience)], []).usable
-        found = [Checkpoint(store, id, patience, folder="") for id in ids]
+        step_folder = location.rpartition("/")[2]
+        step_keys = [f"{step_folder}/{key}" for key in retry(store.list, patience)]
+        listing = list_checkpoints(step_keys, rollbacks=[])
+        prefix = ""
     else:
-        store = open_store(location)
         keys = retry(lambda: store.list("checkpoints"), patience)
         if not keys and location.endswith("/checkpoints"):
             return find_checkpoints(location.removesuffix("/checkpoints"), patience)
-        ids = list_checkpoints(keys, retry(lambda: read_rollbacks(store), patience)).usable
-        found = [Checkpoint(store, id, patience) for id in ids]
-    if not found:
-        cure = "Give a run folder, or one of its checkpoints/step-N."
-        raise NoCheckpoint(f"There is no checkpoint at {location}. {cure}")
-    return found
+        listing = list_checkpoints(keys, retry(lambda: read_rollbacks(store), patience))
+        prefix = None
+    if not listing.usable:
+        raise NoCheckpoint(
+            f"There is no checkpoint at {location}. Give a run folder, or one of its checkpoints/step-N."
+        )
+    return [Checkpoint(store, checkpoint_id, patience, prefix) for checkpoint_id in listing.usable]
 
 
 def load_newest_intact(checkpoints: list[Checkpoint], load: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T]:
-    """Load the first that holds, and say why the ones before it did not."""
+    """Call `load` on each checkpoint in turn, and return the first that is not damaged, with the result."""
     faults = []
     for checkpoint in checkpoints:
         try:
             return checkpoint, load(checkpoint)
         except Corrupt as error:
             faults.append(f"{checkpoint.id}: {error}")
-            log.warning(f"Passing over the checkpoint of {faults[-1]}.")
+            log.warning(f"Skipping the checkpoint of {checkpoint.id}: {error}.")
     raise Corrupt(
         f"No checkpoint in {checkpoints[0].store.url} is intact ({'; '.join(faults)}). "
         "Restore one from a copy, or choose another save_folder to start over."

@@ -1,11 +1,10 @@
-"""Committing a checkpoint, and choosing which of the earlier ones stay."""
+"""Committing a checkpoint, and deleting the earlier ones that need not be kept."""
 
 import logging
-import math
 from dataclasses import dataclass
 
 from llm.checkpoint.folder import RunFolder
-from llm.checkpoint.manifest import CheckpointId, Manifest, by_checkpoint
+from llm.checkpoint.manifest import CheckpointId, Manifest, group_by_checkpoint
 from llm.errors import Unavailable
 
 log = logging.getLogger("dalsegno")
@@ -13,49 +12,60 @@ log = logging.getLogger("dalsegno")
 
 @dataclass(frozen=True)
 class Retention:
-    last: int  # -1 keeps all
-    best: bool = False
+    """The policy for which checkpoints are kept. Its methods take manifests from old to new."""
 
-    def pinned(self, history: list[Manifest]) -> set[CheckpointId]:
-        """Those kept whatever their age: for good, as the best, or as the place that a roll-back would return to."""
-        kept = [manifest for manifest in history if manifest.permanent]
-        kept += [manifest for manifest in history if not manifest.suspect][-1:]
-        scored = [manifest for manifest in history if manifest.val_loss is not None]
-        if self.best and scored:
-            kept.append(min(scored, key=lambda manifest: manifest.val_loss or -math.inf))
-        return {manifest.id for manifest in kept}
+    last: int  # how many of the newest to keep; -1 keeps all
+    best: bool = False  # whether to keep the one with the lowest validation loss
 
-    def kept(self, history: list[Manifest]) -> list[Manifest]:
-        """`history` runs from old to new. Of two saves of one step, the later stands for both."""
-        history = list({manifest.step: manifest for manifest in history}.values())
-        ids = self.pinned(history) | {manifest.id for manifest in history[-self.last if self.last > 0 else 0 :]}
-        return [manifest for manifest in history if manifest.id in ids]
+    def pinned(self, manifests: list[Manifest]) -> set[CheckpointId]:
+        """The checkpoints kept whatever their age: permanent ones, the best, and the one a rollback would return to."""
+        pinned = {manifest.id for manifest in manifests if manifest.permanent}
+        healthy = [manifest.id for manifest in manifests if not manifest.suspect]
+        if healthy:
+            pinned.add(healthy[-1])
+        losses = {manifest.id: manifest.val_loss for manifest in manifests if manifest.val_loss is not None}
+        if self.best and losses:
+            pinned.add(min(losses, key=lambda checkpoint_id: losses[checkpoint_id]))
+        return pinned
+
+    def kept(self, manifests: list[Manifest]) -> list[Manifest]:
+        """All checkpoints to keep. Of two saves of one step, only the later counts."""
+        latest_of_step = {manifest.step: manifest for manifest in manifests}
+        manifests = list(latest_of_step.values())
+        newest = manifests[-self.last :] if self.last > 0 else manifests
+        kept_ids = self.pinned(manifests) | {manifest.id for manifest in newest}
+        return [manifest for manifest in manifests if manifest.id in kept_ids]
 
 
 class CheckpointHistory:
-    """Rank 0's account of the stored checkpoints that lead up to the present step."""
+    """The stored checkpoints that lead up to the current step, from old to new. Only rank 0 updates it."""
 
-    def __init__(self, folder: RunFolder, retention: Retention, history: list[Manifest]) -> None:
-        self.folder, self.retention, self.manifests = folder, retention, history
+    def __init__(self, folder: RunFolder, retention: Retention, manifests: list[Manifest]) -> None:
+        self.folder = folder
+        self.retention = retention
+        self.manifests = manifests
 
     def commit(self, manifest: Manifest) -> None:
-        """Call once every file is stored."""
-        self.folder.check_newest()
-        self.folder.store.write(manifest.key, manifest.to_bytes())
-        self.manifests = self.retention.kept(sorted([*self.manifests, manifest], key=lambda manifest: manifest.id))
+        """Add a checkpoint whose other files are all in the store, then apply the retention policy."""
+        self.folder.write_manifest(manifest)
+        in_order = sorted([*self.manifests, manifest], key=lambda manifest: manifest.id)
+        self.manifests = self.retention.kept(in_order)
         try:
-            self.prune()
+            self._prune()
         except Unavailable as error:
             log.warning(f"Old checkpoints stay until the next save: {error}")
 
-    def prune(self) -> None:
-        """Remove all else: old, damaged, rolled-back and half-written checkpoints, of any attempt so far."""
-        store, kept = self.folder.store, {manifest.id for manifest in self.manifests}
-        groups = by_checkpoint(store.list("checkpoints"))
-        # A newer attempt that started before this point may be reading what is about to go.
+    def _prune(self) -> None:
+        """Delete every other checkpoint of this and earlier attempts: old, damaged, rolled back or half written."""
+        store = self.folder.store
+        kept_ids = {manifest.id for manifest in self.manifests}
+        stored = group_by_checkpoint(store.list("checkpoints"))
+        # A newer attempt that started before this point may be reading what is about to be deleted.
         self.folder.check_newest()
-        keys = [
-            key for id, files in groups.items() if id not in kept and id.attempt <= self.folder.attempt for key in files
-        ]
-        store.delete([key for key in keys if "/manifest." in key])
-        store.delete([key for key in keys if "/manifest." not in key])
+        obsolete_keys = []
+        for checkpoint_id, keys in stored.items():
+            if checkpoint_id not in kept_ids and checkpoint_id.attempt <= self.folder.attempt:
+                obsolete_keys += keys
+        # Manifests go first, so that a half-deleted checkpoint is not taken for a damaged one.
+        store.delete([key for key in obsolete_keys if "/manifest." in key])
+        store.delete([key for key in obsolete_keys if "/manifest." not in key])

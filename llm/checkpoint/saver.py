@@ -1,70 +1,91 @@
-"""Saving in the background. Training waits only for the copy to host memory."""
+"""Asynchronous checkpointing: training waits only for the copy to host memory."""
 
 import dataclasses
 import json
-import logging
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from llm.checkpoint.folder import RunFolder
-from llm.checkpoint.manifest import FileRecord, Manifest
+from llm.checkpoint.manifest import CheckpointId, FileRecord, Manifest
 from llm.checkpoint.retention import CheckpointHistory
-from llm.checkpoint.tensors import Index, Part, describe, merge_indexes, own_parts, plan_files, write_file
-from llm.checkpoint.uploader import Uploader, discard
+from llm.checkpoint.tensors import (
+    TensorIndex,
+    TensorShard,
+    assign_to_files,
+    index_of_file,
+    merge_indexes,
+    shards_to_write,
+    write_safetensors,
+)
+from llm.checkpoint.uploader import Uploader
 from llm.errors import RunError
 from llm.parallel.ranks import Ranks
 from llm.stores.base import checksum
 
-log = logging.getLogger("dalsegno")
-SmallFiles = Callable[[], dict[str, bytes]]  # called in the background, on rank 0
+# Returns the content of a checkpoint's files other than tensors, by name. Called in the background, on rank 0.
+SmallFiles = Callable[[], dict[str, bytes]]
+
+
+class _RankFiles(NamedTuple):
+    """The safetensors files that one rank wrote, and the shards in them."""
+
+    records: dict[str, FileRecord]
+    indexes: list[TensorIndex]
 
 
 class Saver:
+    """Writes checkpoints to disk in a background thread, one at a time. All ranks call its methods together.
+
+    If the run folder is remote, an `Uploader` then copies them to the store.
+    """
+
     def __init__(self, folder: RunFolder, history: CheckpointHistory) -> None:
-        self.folder, self.history, self.ranks = folder, history, Ranks()
+        self.folder = folder
+        self.history = history
+        self.ranks = Ranks()  # a process group for the background thread
         self.uploader = Uploader(folder, history) if folder.remote else None
-        self._host: dict[str, Tensor] = {}
+        self._host_buffers: dict[str, Tensor] = {}
         self._pool = ThreadPoolExecutor(1, "saver")
-        self._writing: Future[None] | None = None
+        self._pending: Future[None] | None = None
 
     @property
     def error(self) -> BaseException | None:
         """A failure in the background that must end the run."""
-        if self._writing is not None and self._writing.done() and self._writing.exception():
-            return self._writing.exception()
+        if self._pending is not None and self._pending.done() and self._pending.exception():
+            return self._pending.exception()
         return self.uploader.error if self.uploader else None
 
     def reserve(self, tensors: dict[str, Tensor]) -> None:
-        """Map the host memory ahead of the first save, which would otherwise wait for every page."""
-        parts = own_parts(tensors, self.ranks.world, self.ranks.rank)
-        self._writing = self._pool.submit(self._allocate, parts)
+        """Allocate the host buffers ahead of the first save, which would otherwise wait for every page fault."""
+        shards = shards_to_write(tensors, self.ranks.world, self.ranks.rank)
+        self._pending = self._pool.submit(self._allocate_host_buffers, shards)
 
-    def save(self, tensors: dict[str, Tensor], small_files: SmallFiles, tags: Manifest, last: bool = False) -> None:
-        """Start to save. With `last`, the tensors will not change again, so those in host memory are not copied."""
+    def save(self, tensors: dict[str, Tensor], small_files: SmallFiles, manifest: Manifest, last: bool = False) -> None:
+        """Start a save, once the previous one is on disk. `manifest` lists no files yet.
+
+        With `last`, the tensors will not change again, so those already in host memory are not copied.
+        """
         self.wait()
-        parts = own_parts(tensors, self.ranks.world, self.ranks.rank)
-        moving = {name: part for name, part in parts.items() if not (last and part.values.is_cpu)}
-        self._allocate(moving)
-        for name, part in moving.items():
-            parts[name] = part._replace(values=self._host[name].copy_(part.values, non_blocking=True))
-        for device in {part.values.device for part in moving.values() if part.values.is_cuda}:
-            torch.cuda.synchronize(device)
-        self._writing = self._pool.submit(self._write, parts, small_files, tags, last)
+        shards = shards_to_write(tensors, self.ranks.world, self.ranks.rank)
+        to_copy = {name: shard for name, shard in shards.items() if not (last and shard.values.is_cpu)}
+        shards |= self._copy_to_host(to_copy)
+        self._pending = self._pool.submit(self._write, shards, small_files, manifest, last)
 
     def wait(self) -> None:
-        """Until the last save is on local disk."""
-        if self._writing is not None:
-            self._writing.result()
+        """Wait until the last save is on local disk."""
+        if self._pending is not None:
+            self._pending.result()
 
     def finish(self, patience: float) -> RunError | None:
-        """Wait for disk and store. Returns the store's failure if checkpoints are still waiting for it."""
+        """Wait for all writes and uploads. Returns the store's error if some checkpoints could not be uploaded."""
         self.wait()
         self._pool.shutdown()
-        self._host.clear()
+        self._host_buffers.clear()
         if self.uploader is None:
             return None
         self.uploader.finish(patience)
@@ -72,51 +93,91 @@ class Saver:
             raise self.uploader.error
         return self.uploader.outage
 
-    def _allocate(self, parts: dict[str, Part]) -> None:
-        for name, (values, _, _) in parts.items():
-            if name not in self._host:
-                with torch.cuda.device(values.device if values.is_cuda else -1):
-                    self._host[name] = torch.zeros(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
+    def _allocate_host_buffers(self, shards: dict[str, TensorShard]) -> None:
+        for name, shard in shards.items():
+            values = shard.values
+            buffer = self._host_buffers.get(name)
+            # The state of a user's optimizer may change its shape or dtype between saves.
+            if buffer is not None and buffer.shape == values.shape and buffer.dtype == values.dtype:
+                continue
+            with torch.cuda.device(values.device if values.is_cuda else -1):  # -1 selects no device
+                self._host_buffers[name] = torch.zeros(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
 
-    def _write(self, parts: dict[str, Part], small_files: SmallFiles, tags: Manifest, last: bool) -> None:
-        ranks, disk, id, uploader = self.ranks, self.folder.disk, tags.id, self.uploader
-        files: dict[str, FileRecord] = {}
-        indexes: list[Index] = []
+    def _copy_to_host(self, shards: dict[str, TensorShard]) -> dict[str, TensorShard]:
+        self._allocate_host_buffers(shards)
+        copies = {}
+        for name, shard in shards.items():
+            buffer = self._host_buffers[name]
+            buffer.copy_(shard.values, non_blocking=True)
+            copies[name] = shard._replace(values=buffer)
+        for device in {shard.values.device for shard in shards.values() if shard.values.is_cuda}:
+            torch.cuda.synchronize(device)
+        return copies
 
-        def write_tensors() -> None:
-            for name, group in plan_files(parts, ranks.rank).items():
-                tensors = {key: part.values for key, part in group.items()}
-                files[id.file(name)] = FileRecord(*write_file(disk.local_path(id.key(name)), tensors), ranks.rank)
-                indexes.append(describe(id.file(name), group))
-
-        def write_rest() -> Manifest:
-            index = json.dumps(merge_indexes(index for _, own in written for index in own)).encode()
-            for name, data in (small_files() | {"tensors.json": index}).items():
-                disk.write(id.key(name), data)
-                files[id.file(name)] = FileRecord(len(data), checksum(data), 0)
-            return dataclasses.replace(
-                tags, files={n: record for own, _ in written for n, record in own.items()} | files
-            )
-
-        ranks.each(lambda: _check_finite(parts, id.step))
-        if uploader and (dropped := ranks.first(lambda: uploader.make_room(tags, last))):
-            discard(self.folder, dropped)
+    def _write(self, shards: dict[str, TensorShard], small_files: SmallFiles, manifest: Manifest, last: bool) -> None:
+        """The background thread's part of a save."""
+        self.ranks.each(lambda: _check_finite(shards, manifest.step))
+        uploader = self.uploader
+        if uploader is not None:
+            dropped = self.ranks.first(lambda: uploader.make_room(manifest, last))
+            if dropped is not None:
+                self.folder.delete_from_disk(dropped)
         try:
-            ranks.each(write_tensors)
-            written = ranks.collect((files, indexes))
-            manifest = ranks.first(write_rest)
+            complete = self._write_files(shards, small_files, manifest)
         except RunError:
-            discard(self.folder, id)
+            self.folder.delete_from_disk(manifest.id)
             raise
         if uploader is None:
-            ranks.first(lambda: self.history.commit(manifest))
+            self.ranks.first(lambda: self.history.commit(complete))
         else:
-            ranks.each(lambda: None if ranks.local_rank else disk.write(manifest.key, manifest.to_bytes()))
-            ranks.first(lambda: uploader.add(manifest))
+            self.ranks.each(lambda: self._stage_manifest(complete))
+            self.ranks.first(lambda: uploader.add(complete))
+
+    def _write_files(self, shards: dict[str, TensorShard], small_files: SmallFiles, manifest: Manifest) -> Manifest:
+        """Write all files but the manifest, and return the manifest that lists them."""
+        rank_files = _RankFiles(records={}, indexes=[])
+        self.ranks.each(lambda: self._write_shards(shards, manifest.id, rank_files))
+        all_rank_files = self.ranks.collect(rank_files)
+        records = self.ranks.first(lambda: self._write_small_files(small_files, manifest.id, all_rank_files))
+        return dataclasses.replace(manifest, files=records)
+
+    def _write_shards(self, shards: dict[str, TensorShard], checkpoint_id: CheckpointId, written: _RankFiles) -> None:
+        """Write this rank's safetensors files. They are noted in `written`: a result would be sent to every rank."""
+        for name, file_shards in assign_to_files(shards, self.ranks.rank).items():
+            path = self.folder.disk.local_path(checkpoint_id.key(name))
+            digest = write_safetensors(path, {key: shard.values for key, shard in file_shards.items()})
+            file = checkpoint_id.file(name)
+            written.records[file] = FileRecord(digest.bytes, digest.xxh3_128, self.ranks.rank)
+            written.indexes.append(index_of_file(file, file_shards))
+
+    def _write_small_files(
+        self, small_files: SmallFiles, checkpoint_id: CheckpointId, all_rank_files: list[_RankFiles]
+    ) -> dict[str, FileRecord]:
+        """On rank 0: write the small files and the tensor index, and return the records of all ranks' files."""
+        records: dict[str, FileRecord] = {}
+        indexes: list[TensorIndex] = []
+        for rank_files in all_rank_files:
+            records |= rank_files.records
+            indexes += rank_files.indexes
+        contents = small_files() | {"tensors.json": json.dumps(merge_indexes(indexes)).encode()}
+        for name, data in contents.items():
+            self.folder.disk.write(checkpoint_id.key(name), data)
+            records[checkpoint_id.file(name)] = FileRecord(len(data), checksum(data), rank=0)
+        return records
+
+    def _stage_manifest(self, manifest: Manifest) -> None:
+        """Put the manifest on each node's disk, so that the next launch can finish an interrupted upload."""
+        if self.ranks.local_rank == 0:
+            self.folder.disk.write(manifest.key, manifest.to_bytes())
 
 
-def _check_finite(parts: dict[str, Part], step: int) -> None:
-    for name, part in parts.items():
-        if part.values.is_floating_point() and not all(map(math.isfinite, torch.aminmax(part.values))):
-            cure = "Earlier checkpoints are unharmed; resume from them with a lower learning rate."
-            raise RunError(f"{name} is not finite at step {step}, so that step is not saved. {cure}")
+def _check_finite(shards: dict[str, TensorShard], step: int) -> None:
+    for name, shard in shards.items():
+        if not shard.values.is_floating_point():
+            continue
+        lowest, highest = torch.aminmax(shard.values)  # propagates NaN, and allocates no mask as isfinite() would
+        if not (math.isfinite(lowest) and math.isfinite(highest)):
+            raise RunError(
+                f"{name} is not finite at step {step}, so that step is not saved. "
+                "Earlier checkpoints are unharmed; resume from them with a lower learning rate."
+            )

@@ -1,4 +1,4 @@
-"""Trained models as they lie in a store. Describing one needs no torch."""
+"""The kinds of stored model: a checkpoint, or a folder of weights. Describing one does not import torch."""
 
 import contextlib
 import functools
@@ -14,12 +14,15 @@ from llm.checkpoint.reader import Checkpoint, check_file, local_copy
 from llm.data.tokenizer import Tokenizer
 from llm.errors import Corrupt, UserError, check_version
 from llm.stores import Store, retry
-from llm.stores.base import file_checksum
+from llm.stores.base import FileDigest, file_checksum
 
-EXPORT_FILE, EXPORT_VERSION = "dalsegno.json", 1
+EXPORT_FILE = "dalsegno.json"
+EXPORT_VERSION = 1
 
 
 class StoredModel(ABC):
+    """A trained model in a folder or an object store, whose weights have not been loaded."""
+
     name: str  # for messages
 
     @property
@@ -31,11 +34,14 @@ class StoredModel(ABC):
 
 
 class CheckpointModel(StoredModel):
-    """A checkpoint's live weights, or one of its averages."""
+    """A checkpoint's trained weights, or one of the weight averages in it."""
 
     def __init__(self, checkpoint: Checkpoint, average: str | None = None) -> None:
-        self.checkpoint, self.average = checkpoint, average
-        self.name = f"step {checkpoint.id.step} of {checkpoint.store.url}" + f" (average {average})" * bool(average)
+        self.checkpoint = checkpoint
+        self.average = average
+        self.name = f"step {checkpoint.id.step} of {checkpoint.store.url}"
+        if average:
+            self.name += f" (average {average})"
 
     @functools.cached_property
     def description(self) -> ModelDescription:
@@ -46,7 +52,7 @@ class CheckpointModel(StoredModel):
 
 
 class FolderModel(StoredModel):
-    """Whole tensors in safetensors files, and nothing that a run could resume from."""
+    """A model stored as unsharded tensors in safetensors files, with no training state."""
 
     @property
     @abstractmethod
@@ -54,21 +60,24 @@ class FolderModel(StoredModel):
 
     @abstractmethod
     def fetch(self, file: str) -> contextlib.AbstractContextManager[Path]:
-        """The file on this machine, for as long as the context lasts."""
+        """A local path to the file, valid until the context ends."""
 
 
 class ExportedModel(FolderModel):
-    """Our own weights-only format."""
+    """A model in Dal Segno's weights-only format. `record` is its parsed `dalsegno.json`."""
 
     def __init__(self, store: Store, record: Any, patience: float = 0.0) -> None:
-        self.store, self.record, self.patience, self.name = store, record, patience, store.url
+        self.store = store
+        self.record = record
+        self.patience = patience
+        self.name = store.url
         if not isinstance(record, dict) or record.get("format") != "dalsegno-model":
             raise UserError(f"{store.url}/{EXPORT_FILE} was not written by `dalsegno export`.")
         check_version(f"The model {store.url}", record.get("version"), EXPORT_VERSION)
         try:
             self._description = ModelDescription.model_validate(record["description"])
             self.tokenizer_name = record["tokenizer"]["name"]
-            self._files = {name: (file["bytes"], file["xxh3_128"]) for name, file in record["files"].items()}
+            self._files = {name: FileDigest(file["bytes"], file["xxh3_128"]) for name, file in record["files"].items()}
         except (KeyError, TypeError, AttributeError, ValidationError):
             raise Corrupt(f"{store.url}/{EXPORT_FILE} is damaged. Export the model again.") from None
         if any("/" in name for name in self._files):
@@ -87,6 +96,7 @@ class ExportedModel(FolderModel):
             return Tokenizer.restore(path.read_bytes(), self.record["tokenizer"])
 
     def verify(self) -> None:
+        """Check every file against its recorded size and checksum."""
         for file in self._files:
             with self.fetch(file):
                 pass

@@ -1,5 +1,6 @@
-"""What every store can do."""
+"""The interface of a store, and the checksum that all stored formats use."""
 
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -12,14 +13,23 @@ from llm.errors import Corrupt
 
 
 class Entry(NamedTuple):
+    """What a listing says about one file."""
+
     size: int
-    tag: str | None = None  # changes whenever the content does, where the store has such a thing
+    tag: str | None = None  # an object store's ETag, which changes whenever the content does
+
+
+class FileDigest(NamedTuple):
+    """The size and checksum by which a file is verified."""
+
+    bytes: int
+    xxh3_128: str
 
 
 class Store(ABC):
-    """Files under one prefix, by keys such as `a/b.json`. A file appears whole or not at all.
+    """A local folder or an object-store prefix, whose files have keys such as `a/b.json`. Writes are atomic.
 
-    A missing key raises FileNotFoundError, an outage `Unavailable`, and a refusal `UserError`.
+    A missing key raises FileNotFoundError, an outage raises `Unavailable`, and a denied request raises `UserError`.
     """
 
     url: str
@@ -32,7 +42,7 @@ class Store(ABC):
 
     @abstractmethod
     def create(self, key: str, data: bytes) -> bool:
-        """Write only if the key is free, and say whether it was."""
+        """Write the file only if it does not exist, and return whether it was written."""
 
     @abstractmethod
     def upload(self, key: str, source: Path) -> None: ...
@@ -42,7 +52,7 @@ class Store(ABC):
 
     @abstractmethod
     def open(self, key: str) -> BinaryIO:
-        """A seekable reader."""
+        """Open a file for reading, with support for seeking."""
 
     @abstractmethod
     def list(self, folder: str = "") -> dict[str, Entry]:
@@ -50,10 +60,10 @@ class Store(ABC):
 
     @abstractmethod
     def delete(self, keys: Iterable[str]) -> None:
-        """Keys that are already gone are no error."""
+        """Delete files. A key that does not exist is not an error."""
 
     def local_path(self, key: str = "") -> Path | None:
-        """Where the key lies on this machine, if it does."""
+        """The file's path, or None if the store is remote."""
         return None
 
     def read_json(self, key: str) -> Any:
@@ -74,8 +84,5 @@ def checksum(data: bytes) -> str:
 
 
 def file_checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]

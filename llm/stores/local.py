@@ -1,4 +1,4 @@
-"""A folder as a store. Unlike obstore's own, it syncs each file before naming it, so a power cut tears none."""
+"""A local folder as a store."""
 
 import contextlib
 import io
@@ -11,35 +11,47 @@ from typing import BinaryIO
 
 from llm.stores.base import Entry, Store
 
-PARTIAL = ".partial"
-
 
 @contextlib.contextmanager
 def atomic_write(target: Path, replace: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes its name only once it is whole and on disk."""
+    """Open a temporary file that becomes `target` once it is complete and synced to disk.
+
+    Without `replace`, an existing `target` raises FileExistsError.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    partial = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        (os.replace if replace else os.link)(partial, target)
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        if replace:
+            os.replace(partial, target)
+        else:
+            os.link(partial, target)
+        _sync_folder(target.parent)
     except OSError as error:
-        error.filename = str(target)
+        error.filename = str(target)  # for the message, which should not name the temporary file
         raise
     finally:
         partial.unlink(missing_ok=True)
 
 
+def _sync_folder(folder: Path) -> None:
+    """Make a rename within the folder survive a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 class LocalStore(Store):
+    """A local folder. Unlike obstore's, it syncs each file before renaming it, so a power cut truncates none."""
+
     def __init__(self, root: Path) -> None:
-        self.root, self.url = root.absolute(), str(root)
+        self.root = root.absolute()
+        self.url = str(root)
 
     def local_path(self, key: str = "") -> Path:
         return self.root / key
@@ -72,14 +84,16 @@ class LocalStore(Store):
     def list(self, folder: str = "") -> dict[str, Entry]:
         entries = {}
         for parent, _, names in os.walk(self.root / folder, followlinks=True):
-            for path in (Path(parent, name) for name in names):
-                with contextlib.suppress(FileNotFoundError):
+            for name in names:
+                path = Path(parent, name)
+                with contextlib.suppress(FileNotFoundError):  # deleted since the walk saw it
                     entries[path.relative_to(self.root).as_posix()] = Entry(path.stat().st_size)
         return entries
 
     def delete(self, keys: Iterable[str]) -> None:
-        for path in (self.root / key for key in keys):
+        for key in keys:
+            path = self.root / key
             path.unlink(missing_ok=True)
             if path.parent != self.root:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError):  # the folder is not empty yet
                     path.parent.rmdir()

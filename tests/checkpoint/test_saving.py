@@ -46,8 +46,8 @@ def test_saving_by_wall_time_follows_the_slowest_clock_and_spares_the_throughput
 def hold_the_writer(path, state):
     from llm.checkpoint import saver
 
-    write = saver.write_file
-    saver.write_file = lambda *arguments: wait_for_file(path, state) or write(*arguments)
+    write = saver.write_safetensors
+    saver.write_safetensors = lambda *arguments: wait_for_file(path, state) or write(*arguments)
 
 
 def test_training_goes_on_while_a_copy_is_written(new_run, reference, tmp_path):
