@@ -60,6 +60,13 @@ class PlacedGPU(DeviceGPU):
         return optimizer
 
 
+class PlacedCPU(DeviceCPU):
+    """Composer's walk over the optimizer's state fails on an entry that is not a parameter's dict."""
+
+    def optimizer_to_device(self, optimizer: Any) -> Any:
+        return optimizer
+
+
 def core_callbacks(setup: Setup, model: LanguageModel, weights: Weights, status: StepStatus) -> list[Callback]:
     """In the order in which they must run."""
     config, layout, chosen = setup.config, setup.layout, setup.config.callbacks
@@ -142,7 +149,7 @@ def assemble(
             eval_dataloader=evaluators or None,
             max_duration=f"{total}ba",
             device_train_microbatch_size=setup.microbatch,
-            device=PlacedGPU() if gpu else DeviceCPU(),
+            device=PlacedGPU() if gpu else PlacedCPU(),
             # Composer refuses 16 bits on a CPU, and its float16 scaler knows nothing of shards or of the NaN guard.
             precision="amp_bf16" if gpu and setup.machine.precision == "amp_bf16" else "fp32",
             algorithms=[*algorithms, *[FixedBuckets()] * (not layout.sharded and layout.ranks.world > 2)],
