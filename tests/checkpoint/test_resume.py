@@ -89,7 +89,7 @@ def test_killed_while_saving_with_one_kept_the_previous_is_still_there(new_run, 
     assert [path.name for path in run.folder.glob("checkpoints/*")] == ["step-6"]
 
 
-def test_damaged_checkpoints_are_passed_over_loudly(copy_of, reference):
+def test_damaged_checkpoints_are_skipped_loudly(copy_of, reference):
     newest, older = file_of(copy_of, 6, "model*"), file_of(copy_of, 4, "optimizer*")
     newest.write_bytes(newest.read_bytes()[:-100])
     older.write_bytes(older.read_bytes()[:-64] + bytes(64))
@@ -122,7 +122,7 @@ def test_a_pickle_is_refused_even_with_a_matching_checksum(copy_of, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_newer_format_is_refused_and_not_passed_over(copy_of, monkeypatch):
+def test_a_newer_format_is_refused_and_not_skipped(copy_of, monkeypatch):
     listed = file_of(copy_of, 6, "manifest*")
     manifest = Manifest.from_bytes(listed.read_bytes(), "")
     monkeypatch.setattr("llm.checkpoint.manifest.FORMAT_VERSION", 99)
