@@ -61,7 +61,7 @@ def _take_trial_steps(net: nn.Module, optimizer: Optimizer) -> None:
     class_name = type(optimizer).__name__
     try:
         for _ in range(TRIAL_STEPS):
-            optimizer.step(closure=closure)
+            optimizer.step(closure=closure)  # type: ignore[arg-type]
     except Exception as error:
         raise UserError(f"The optimizer {class_name} failed a trial step: {type(error).__name__}: {error}") from None
     finally:
