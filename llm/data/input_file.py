@@ -33,7 +33,7 @@ class InputFile:
     def open(self, on_read: OnRead | None = None) -> Iterator[io.BufferedReader]:
         """Open the file, decompressing it if its first bytes are those of gzip or zstd."""
         with self.open_raw() as raw_file:
-            stream = io.BufferedReader(_ProgressReader(raw_file, on_read), _BUFFER_SIZE)
+            stream: io.BufferedReader = io.BufferedReader(_ProgressReader(raw_file, on_read), _BUFFER_SIZE)
             # A .bin file may have no header, so its first token id can look like any magic number.
             if self.format == "bin" and self.name.lower().endswith(".bin"):
                 yield stream

@@ -9,7 +9,7 @@ import pickle
 import struct
 import zipfile
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -141,9 +141,9 @@ def _memory_map(file: IO[bytes], start: int, size: int | None) -> np.ndarray:
     return np.memmap(file, np.uint8, "r")[start:][:size]
 
 
-def _view_as_tensor(storage: np.ndarray, spec: _TensorSpec, byte_order: str) -> np.ndarray:
+def _view_as_tensor(storage: np.ndarray, spec: _TensorSpec, byte_order: Literal["<", ">"]) -> np.ndarray:
     """View a storage's bytes as the tensor, after checking that each of its elements lies inside them."""
-    dtype = np.dtype(spec.dtype).newbyteorder(byte_order)  # type: ignore[call-overload]
+    dtype = np.dtype(spec.dtype).newbyteorder(byte_order)
     shape = tuple(spec.shape)
     strides = tuple(spec.strides)
     if not all(isinstance(number, int) and number >= 0 for number in (spec.offset, *shape, *strides)):

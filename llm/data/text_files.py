@@ -28,7 +28,7 @@ def open_text(stream: io.BufferedReader, declared_encoding: str | None) -> Opene
     Undecodable bytes become lone surrogates, which `checked_text` reports.
     """
     first_bytes = stream.peek(_PREVIEW_SIZE)[:_PREVIEW_SIZE]
-    encoding = json.detect_encoding(first_bytes)
+    encoding: str = json.detect_encoding(first_bytes)
     if declared_encoding and encoding not in _ENCODINGS_WITH_BYTE_ORDER_MARK:
         try:
             encoding = codecs.lookup(declared_encoding).name
