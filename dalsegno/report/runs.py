@@ -46,7 +46,7 @@ def describe_run(store: Store, local_store: Store | None = None) -> dict[str, An
 
     skipped_steps = scalars["guard/skipped"].steps if "guard/skipped" in scalars else np.zeros(0, int)
     marks = _rollback_and_restart_marks(store, rollbacks, metrics.last_step) + _skip_marks(skipped_steps)
-    run = redact(
+    run: dict[str, Any] = redact(
         {
             "name": settings.get("run_name") or store.url.rpartition("/")[2],
             "location": store.url,
