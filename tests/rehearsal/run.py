@@ -1,0 +1,71 @@
+"""Cut a recipe down, and take it through the real `train.py` on the stand-in driver."""
+
+import json
+import os
+import random
+
+from dalsegno import messages, rank
+from dalsegno.config_file import load_config
+from dalsegno.signals import StopRequest
+from tests.rehearsal import peers, values
+from tests.rehearsal.recorder import Recorder
+
+MICROBATCHES = 2  # in a step, on each rank
+
+
+def rehearse(source, overrides, ranks, folder):
+    """Train in `folder`, write the phases to `phases.json` there, and return the run's exit code.
+
+    This patches the process for good, so each rehearsal needs its own.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    os.environ["DALSEGNO_CACHE"] = str(folder / "cache")
+    values.install()
+    values.save_first_rows_only()
+    peers.play_rank_zero_of(ranks)
+    messages.start("stdout", quiet=False)
+    arguments = [source, *_cuts(load_config(source, overrides), ranks, folder), *overrides]
+    recorder = Recorder()
+    try:
+        return rank._train(arguments, StopRequest(), lambda: [recorder])
+    finally:
+        recorder.finish()
+        (folder / "phases.json").write_text(json.dumps([vars(phase) for phase in recorder.phases]))
+        print("\n".join(phase.describe() for phase in recorder.phases))
+
+
+def _cuts(config, ranks, folder):
+    """Overrides for two layers, two steps and made-up text. Widths, lengths and the microbatch stay as they are."""
+    microbatch = config.device_train_microbatch_size
+    if not isinstance(microbatch, int):
+        microbatch = 1
+    rows = MICROBATCHES * microbatch * ranks // config.parallelism.tensor_degree
+    # Multi-token prediction takes a layer for each head, after at least one that they share.
+    layers = 1 + getattr(config.objective, "heads", 1)
+    text = _write_text(folder / "text.jsonl", 4 * rows * config.max_seq_len)
+    cuts = [
+        f"model.n_layers={layers}",
+        f"global_train_batch_size={rows}",
+        "max_duration=2ba",
+        "scheduler={name: linear, t_warmup: 1ba}",
+        "eval_interval=2ba",
+        "eval_subset_num_batches=1",
+        f"save_folder={folder / 'run'}",
+        f"data.path={text}",
+        "data.made_from=null",
+        "data.prepare={tokenizer: bytes, val_fraction: 0.3}",
+    ]
+    if config.callbacks.sampling:
+        cuts.append("callbacks.sampling.judge=null")  # it would be downloaded
+    if config.objective.name == "flow_matching":
+        cuts += ["objective.sampling_steps=2", "objective.elbo_levels=2"]
+    return cuts
+
+
+def _write_text(path, size):
+    """Documents of uneven length, so that no two sequences have the same boundaries."""
+    generator = random.Random(0)
+    with path.open("w") as file:
+        while file.tell() < size:
+            print(json.dumps({"text": generator.randbytes(generator.randint(50, 800)).hex()}), file=file)
+    return path

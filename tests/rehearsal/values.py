@@ -1,0 +1,77 @@
+"""Patches for the few places where a run depends on what the device computes. On the stand-in, that reads as zero."""
+
+import math
+import types
+
+import torch._inductor.config
+from composer import Trainer
+
+from callbacks import gradients
+from callbacks.load_balancing import LoadBalancing
+from llm.checkpoint import saver
+
+
+def install():
+    # Inductor folds constants by computing them on the device, which would turn a mask's -inf into zero.
+    torch._inductor.config.joint_graph_constant_folding = False
+    # No timing means anything here, so one variant of each kernel is enough.
+    torch._inductor.config.triton.autotune_pointwise = False
+    _end_loaders_on_the_host()
+    _give_gradients_a_norm()
+    _give_experts_a_load()
+    _accept_every_kernel()
+
+
+def _end_loaders_on_the_host():
+    """Composer raises its end-of-data flag with a kernel. When that does nothing, the last batch comes again."""
+    iterate = Trainer._iter_dataloader
+
+    def until_repeated(trainer, mode):
+        previous = None
+        for batch in iterate(trainer, mode):
+            if batch is previous:
+                return
+            previous = batch
+            yield batch
+
+    Trainer._iter_dataloader = until_repeated
+
+
+def _give_gradients_a_norm():
+    """A norm of 2 is above the recipes' limit, so the clipping runs."""
+    gradients.math = types.SimpleNamespace(**vars(math) | {"sqrt": lambda _: 2.0})
+
+
+def _give_experts_a_load():
+    """The report divides by the loads."""
+    report = LoadBalancing._report
+    LoadBalancing._report = lambda self, sums, *rest: report(self, sums + 1, *rest)
+
+
+def _accept_every_kernel():
+    """The race still runs each kernel and its comparison, and a result of the wrong shape still fails."""
+    try:
+        from llm.kernels import race
+    except ImportError:
+        return
+    agrees = race.agrees
+
+    def compare_and_accept(actual, expected):
+        agrees(actual, expected)
+        return [x.shape for x in actual] == [x.shape for x in expected]
+
+    race.agrees = compare_and_accept
+
+
+def save_first_rows_only():
+    """A checkpoint of two full-width layers is up to 9 GB of zeros. This saves two rows of each tensor."""
+    own_parts = saver.own_parts
+
+    def first_rows(*arguments):
+        parts = own_parts(*arguments)
+        for name, part in parts.items():
+            if part.values.ndim > 1:
+                parts[name] = part._replace(values=part.values[:2])
+        return parts
+
+    saver.own_parts = first_rows
