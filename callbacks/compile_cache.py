@@ -1,8 +1,10 @@
 """Keep compiled kernels somewhere that outlives the machine."""
 
 import logging
+import os
 import platform
 import re
+import stat
 
 import torch
 from composer import Callback, Logger, State
@@ -25,13 +27,26 @@ class CompileCache(Callback):
 
     def _read(self) -> None:
         try:
-            if torch.compiler.load_cache_artifacts(self.store.read(self.key)) is None:
+            if torch.compiler.load_cache_artifacts(self._read_if_own()) is None:
                 raise RunError("torch cannot read it")
             log.info(f"Loaded compiled kernels from {self.store.url}/{self.key}.")
         except FileNotFoundError:
             log.info(f"There are no compiled kernels in {self.store.url} yet.")
         except Exception as error:  # whatever is wrong with it, compiling again is the cure
             log.warning(f"The compiled kernels in {self.store.url} are not used: {error}")
+
+    def _read_if_own(self) -> bytes:
+        """The cache is pickles and machine code, so a local file that another user could have written is refused.
+
+        An object store does not say who wrote a file. Its access rules must keep others out.
+        """
+        with self.store.open(self.key) as file:
+            if self.store.local_path() is not None:
+                status = os.fstat(file.fileno())
+                if status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH:
+                    cure = "Set compile_cache to a folder whose files only you can write."
+                    raise RunError(f"they are code, and another user could have written them. {cure}")
+            return file.read()
 
     def batch_end(self, state: State, logger: Logger) -> None:
         writes, self._writes = self._writes, False

@@ -8,8 +8,7 @@ from typing import Any
 from llm.checkpoint.reader import Checkpoint, checkpoints_at, list_checkpoints
 from llm.checkpoint.records import RUN, RUN_VERSION, read_records, read_rollbacks
 from llm.checkpoint.stored import EXPORT, ExportedModel
-from llm.data.dataset import Split, open_dataset, read_shard
-from llm.data.mds import decode_row
+from llm.data.dataset import Split, open_dataset, read_shard, read_tokens
 from llm.errors import Corrupt, UserError, check_version
 from llm.stores import Store, open_store
 
@@ -103,12 +102,11 @@ def _split(split: Split, rows: int) -> Report:
     for entry in split.shards:
         try:
             shard = read_shard(split.store, entry)
+            for row in range(min(rows - len(shown), entry["samples"])):
+                ids = read_tokens(split, entry, shard, row).tolist()
+                shown.append(tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids)))
         except Corrupt as error:
             faults.append(str(error))
-            continue
-        for row in range(min(rows - len(shown), entry["samples"])):
-            ids = decode_row(shard, entry, row)["tokens"].tolist()
-            shown.append(tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids)))
     return {
         **{key: about[key] for key in ("kind", "documents", "tokens", "seq_len", "dtype") if key in about},
         "rows": split.rows,

@@ -13,6 +13,7 @@ import torch
 from dalsegno.config import SELECTIVE_BREAKS, RunConfig
 from llm.data.prepare import usable_cores
 from llm.errors import UserError
+from llm.hardware import check_torch_supports
 
 DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 
@@ -42,7 +43,9 @@ def pick_device(wanted: str = "auto") -> torch.device:
     if index >= count:
         raise UserError(f"This rank needs GPU {index}, and torch sees {count}. Start fewer ranks, or set device=cpu.")
     torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    device = torch.device("cuda", index)
+    check_torch_supports(device)
+    return device
 
 
 def _keep_freed_memory() -> None:

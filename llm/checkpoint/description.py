@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
 from llm.config.base import Section
 from llm.config.model import ModelConfig
@@ -22,6 +22,14 @@ class Description(Section):
     max_seq_len: PositiveInt
     objective: ObjectiveConfig = NextTokenConfig()
     masks: dict[str, Any] = Field(default_factory=dict)  # the keys of `data` that decide what a row's loss is
+
+    @field_validator("masks")
+    @classmethod
+    def _only_masks(cls, masks: dict[str, Any]) -> dict[str, Any]:
+        """With other keys of `data`, a stored model could choose the data that it is scored on."""
+        if others := masks.keys() - set(_MASKS):
+            raise ValueError(f"{sorted(others)} are not mask settings")
+        return masks
 
     @classmethod
     def of_run(cls, config: Mapping[str, Any]) -> Self:

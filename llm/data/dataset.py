@@ -1,23 +1,26 @@
 """A prepared data set as it is stored: `train/` and `val/`, each with shards, an index and a description."""
 
 import dataclasses
-import hashlib
 import json
-import re
+import struct
 from typing import Any
 
-import xxhash
+import numpy as np
 
+from llm.data.index import HASH_FUNCTIONS, INDEX, check_index
+from llm.data.mds import decode_tokens, row_bytes
 from llm.data.tokenizer import Tokenizer
 from llm.errors import Corrupt, UserError, check_version
 from llm.stores import Store, open_store
 from llm.stores.base import checksum
 
 FORMAT_VERSION = 1
-INDEX, DESCRIPTION, TOKENIZER, PROGRESS = "index.json", "dataset.json", "tokenizer.json", "unfinished.npz"
+DESCRIPTION = "dataset.json"
+TOKENIZER = "tokenizer.json"
+PROGRESS = "unfinished.npz"
 CURE = "Restore it from a copy, or prepare the data again with --overwrite."
-# The MDS encodings that decode to plain data. Others, such as `pkl`, can run code.
-_SAFE_ENCODING = re.compile(r"ndarray(:\w+(:[\d,]+)?)?|bytes|str(_int|_float|_decimal)?|int|(u?int|float)\d+")
+# What decoding raises where a shard's bytes are not the rows that its index describes.
+DECODING_ERRORS = (ValueError, LookupError, ArithmeticError, TypeError, struct.error)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +63,7 @@ def shard_fault(data: bytes, info: dict[str, Any]) -> str | None:
     if len(data) != info["bytes"]:
         return f"has {len(data):,} bytes in place of {info['bytes']:,}"
     for algorithm, expected in sorted(info["hashes"].items(), reverse=True)[:1]:
-        hasher = getattr(xxhash if algorithm.startswith("xxh") else hashlib, algorithm)
-        if hasher(data).hexdigest() != expected:
+        if HASH_FUNCTIONS[algorithm](data).hexdigest() != expected:
             return "does not match its checksum"
     return None
 
@@ -88,22 +90,19 @@ def read_shard(store: Store, entry: dict[str, Any]) -> bytes:
     return data
 
 
-def _check_columns(url: str, shard: dict[str, Any]) -> None:
-    """Refuse a shard unless every column that Streaming would decode is plain data."""
-    if shard.get("format") != "mds":
-        raise UserError(f"{url}/{INDEX} lists a shard in the format {shard.get('format')!r}. Only MDS is read.")
-    names = shard.get("column_names", [])
-    encodings = shard.get("column_encodings", [])
-    if len(names) != len(encodings):
-        raise UserError(f"{url}/{INDEX} lists {len(names)} columns and {len(encodings)} encodings for one shard.")
-    for name, encoding in zip(names, encodings, strict=True):
-        if not _SAFE_ENCODING.fullmatch(str(encoding)):
-            found = f"the column {name!r} is stored as {encoding}"
-            raise UserError(f"{url}: {found}. Only arrays, numbers and text are read; a pickle can run code.")
-        if names.count(name) > 1:
-            raise UserError(f"{url}/{INDEX} has two columns named {name!r}, so it is not clear which to read.")
-    if "tokens" not in names or not encodings[names.index("tokens")].startswith(("ndarray", "bytes")):
-        raise UserError(f"{url} has no `tokens` column, only {', '.join(names)}. Tokenize it first.")
+def read_tokens(split: Split, entry: dict[str, Any], shard: bytes, row: int) -> np.ndarray:
+    """The token ids of one row of a shard that `read_shard` gave."""
+    try:
+        data = row_bytes(shard, row)
+        if split.description is not None:
+            return decode_tokens(data, entry)  # without Streaming, which takes seconds to import
+        from streaming.base.format import reader_from_json
+
+        ids = reader_from_json("", None, entry).decode_sample(data)["tokens"]
+        return np.frombuffer(ids, np.int64) if isinstance(ids, bytes) else ids.ravel()
+    except DECODING_ERRORS:
+        name = f"{split.store.url}/{entry['raw_data']['basename']}"
+        raise Corrupt(f"Row {row} of the shard {name} cannot be decoded. {CURE}") from None
 
 
 def open_split(location: str) -> Split | None:
@@ -111,16 +110,15 @@ def open_split(location: str) -> Split | None:
     index = store.read_json(INDEX)
     if index is None:
         return None
-    if not isinstance(index, dict) or index.get("version") != 2 or not index.get("shards"):
-        raise UserError(f"{store.url}/{INDEX} is not an MDS index of version 2 with at least one shard.")
-    for shard in index["shards"]:
-        _check_columns(store.url, shard)
-        names = [shard[part]["basename"] for part in ("raw_data", "zip_data") if shard[part]]
-        if any(name.startswith("/") or ".." in name.split("/") for name in names):
-            raise UserError(f"{store.url}/{INDEX} names a shard outside its folder: {names[0]}.")
+    check_index(store.url, index)
     description = store.read_json(DESCRIPTION)
     if description is not None:
+        damaged = Corrupt(f"{store.url}/{DESCRIPTION} is damaged. {CURE}")
+        if not isinstance(description, dict):
+            raise damaged
         check_version(f"The data set {store.url}", description.get("version"), FORMAT_VERSION)
+        if not description.keys() >= {"fingerprint", "tokenizer", "tokenizer_checksum"}:
+            raise damaged
         if description["fingerprint"] != fingerprint(index["shards"]):
             raise Corrupt(f"{store.url}: {INDEX} and {DESCRIPTION} are of different data. Prepare it again.")
     return Split(store, index, description)

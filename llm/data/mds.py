@@ -31,17 +31,19 @@ def encode_row(columns: list[np.ndarray]) -> bytes:
     return struct.pack(f"<{len(cells)}I", *map(len, cells)) + b"".join(cells)
 
 
-def decode_row(shard: bytes, entry: dict[str, Any], row: int) -> dict[str, np.ndarray]:
-    start, _ = struct.unpack_from("<2I", shard, 4 + 4 * row)
-    sizes = struct.unpack_from(f"<{len(entry['column_names'])}I", shard, start)
-    at, columns = start + 4 * len(sizes), {}
-    for name, encoding, size in zip(entry["column_names"], entry["column_encodings"], sizes, strict=True):
-        cell, at = shard[at : at + size], at + size
-        if encoding == "bytes":
-            columns[name] = np.frombuffer(cell, np.int64)
-        else:
-            columns[name] = np.frombuffer(cell[1 + 2 ** (cell[0] % 4) :], encoding.removeprefix("ndarray:"))
-    return columns
+def row_bytes(shard: bytes, row: int) -> bytes:
+    start, end = struct.unpack_from("<2I", shard, 4 + 4 * row)
+    return shard[start:end]
+
+
+def decode_tokens(row: bytes, entry: dict[str, Any]) -> np.ndarray:
+    """The `tokens` column of a row that `encode_row` made."""
+    column = entry["column_names"].index("tokens")
+    sizes = struct.unpack_from(f"<{len(entry['column_names'])}I", row)
+    start = 4 * len(sizes) + sum(sizes[:column])
+    cell = row[start : start + sizes[column]]
+    header_size = 1 + 2 ** (cell[0] % 4)
+    return np.frombuffer(cell[header_size:], entry["column_encodings"][column].removeprefix("ndarray:"))
 
 
 class SplitWriter:

@@ -16,7 +16,7 @@ from streaming.base.dataset import _ShardState
 from streaming.base.format import reader_from_json
 
 from llm import compat
-from llm.data.dataset import CURE, Split, read_shard, shard_fault
+from llm.data.dataset import CURE, DECODING_ERRORS, Split, read_shard, shard_fault
 from llm.errors import Corrupt, UserError
 from llm.parallel.ranks import Ranks
 from llm.stores import cache_root, patiently
@@ -118,6 +118,9 @@ class ShardReader:
 
     def row(self, split: Split, number: int) -> Row:
         dataset, offset = self._places[split.store.url]
-        sample = dataset.get_item(offset + number)
-        ids = sample["tokens"]
-        return np.frombuffer(ids, np.int64) if isinstance(ids, bytes) else ids, sample.get("labels")
+        try:
+            sample = dataset.get_item(offset + number)
+            ids = sample["tokens"]
+            return np.frombuffer(ids, np.int64) if isinstance(ids, bytes) else ids, sample.get("labels")
+        except DECODING_ERRORS as error:
+            raise Corrupt(f"Row {number} of {split.store.url} cannot be decoded ({error}). {CURE}") from None

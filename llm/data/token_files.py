@@ -1,7 +1,6 @@
 """Files that already hold token ids: nanoGPT's and llm.c's `.bin`, `.npy` and `.pt`."""
 
 import io
-import pickle
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from llm.data.inputs import InputFile, on_disk
+from llm.data.pt_files import read_pt
 from llm.data.records import Record
 from llm.errors import UserError
 
@@ -73,16 +73,7 @@ def _npy(stream: io.BufferedReader, name: str) -> Iterator[np.ndarray]:
 
 
 def _pt(stream: io.BufferedReader, name: str) -> Iterator[np.ndarray]:
-    import torch
-
-    zipped = stream.peek(2)[:2] == b"PK"
     with on_disk(stream) as path:
-        try:
-            tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
-        except (pickle.UnpicklingError, RuntimeError):
-            raise UserError(f"{name} is damaged or holds pickled objects. Only a plain tensor is read.") from None
-        if not isinstance(tensor, torch.Tensor) or tensor.is_floating_point() or tensor.dtype == torch.bool:
-            raise UserError(
-                f"{name} must hold one tensor of integers, and holds {getattr(tensor, 'dtype', type(tensor))}."
-            )
-        yield from (block.numpy() for block in tensor.flatten().split(_BLOCK))
+        tensor = read_pt(path, name)
+        for start in range(0, tensor.size, _BLOCK):
+            yield tensor.flat[start : start + _BLOCK]

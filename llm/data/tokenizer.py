@@ -11,11 +11,12 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from llm.errors import UserError
+from llm.errors import Corrupt, UserError
 from llm.stores.base import checksum
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_CODE_AND_PICKLES = ["*.py", "*.pkl", "*.pt", "*.bin"]
 
 
 def _byte_characters() -> list[str]:
@@ -64,8 +65,11 @@ class Tokenizer:
 
     @classmethod
     def restore(cls, serialized: bytes, description: dict[str, Any]) -> "Tokenizer":
-        model = tokenizers.Tokenizer.from_buffer(serialized)
-        tokenizer = cls(model, description["name"], description["eos_id"], description["bos_id"])
+        try:
+            model = tokenizers.Tokenizer.from_buffer(serialized)
+            tokenizer = cls(model, description["name"], description["eos_id"], description["bos_id"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise Corrupt(f"The stored tokenizer cannot be read ({error}). Restore it from a copy.") from None
         tokenizer.leads_with_bos = description.get("leads_with_bos", False)
         return tokenizer
 
@@ -167,9 +171,8 @@ def _from_hub(name: str) -> Path:
     try:
         folder = fetch("tokenizer.json")
         if folder is None:
-            return Path(
-                snapshot_download(name, allow_patterns=["*token*", "*vocab*", "merges.txt", "*.model", "config.json"])
-            )
+            wanted = ["*token*", "*vocab*", "merges.txt", "*.model", "config.json"]
+            return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=_CODE_AND_PICKLES))
         for file in ("tokenizer_config.json", "config.json"):
             fetch(file, revision=folder.name)  # of the same commit, which the cache can answer for by itself
         return folder
@@ -187,7 +190,8 @@ def _from_folder(folder: Path, file: Path | None) -> tuple[tokenizers.Tokenizer,
         if file is None:
             from transformers import AutoTokenizer
 
-            converted = AutoTokenizer.from_pretrained(folder)
+            # Left unsaid, transformers asks on the terminal whether to run the folder's own code.
+            converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             return converted.backend_tokenizer, converted.special_tokens_map
         settings: dict[str, Any] = {}
         for name in ("config.json", "special_tokens_map.json", "tokenizer_config.json", "dataset.json"):
@@ -198,6 +202,9 @@ def _from_folder(folder: Path, file: Path | None) -> tuple[tokenizers.Tokenizer,
                 settings |= {key: value for key, value in found.items() if value is not None}
         return tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig")), settings
     except Exception as error:  # `tokenizers` raises plain Exception.
+        if "trust_remote_code" in str(error):
+            cure = "Load it yourself if you trust it, and save it as a tokenizer.json."
+            raise UserError(f"The tokenizer {folder} needs code of its own, which is never run. {cure}") from None
         raise UserError(f"{file or folder} is not a tokenizer that can be read: {str(error).splitlines()[0]}") from None
 
 

@@ -25,7 +25,10 @@ class Judge:
 
         transformers.logging.disable_progress_bar()
         try:
-            self.model = transformers.AutoModelForCausalLM.from_pretrained(name, use_safetensors=True).float().eval()
+            self.model = transformers.AutoModelForCausalLM.from_pretrained(
+                name, use_safetensors=True, trust_remote_code=False
+            )
+            self.model.float().eval()
         except (OSError, ValueError) as error:
             raise UserError(f"The judge {name} cannot be loaded: {str(error).splitlines()[0]}") from None
         self.tokenizer = load_tokenizer(name)

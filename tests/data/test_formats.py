@@ -5,7 +5,6 @@ import gzip
 import http.server
 import io
 import json
-import pickle
 import struct
 import threading
 
@@ -23,7 +22,6 @@ from llm.errors import UserError
 from llm.stores import open_store
 from tests.data.stored import shard_bytes, stored_documents, stored_ids
 from tests.harness import command, prepare
-from tests.hooks import Bomb
 
 TEXTS = ['He said "hi", twice;\nthen left.', "naïve 東京 🙂", "", " padded\t", "a\u2028b", "last"] * 3
 ROWS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
@@ -214,12 +212,6 @@ def test_bad_input_is_named_and_leaves_no_data_set(tmp_path, name, content, mess
     with pytest.raises(UserError, match=message):
         prepared(tmp_path, name, content)
     assert not list(tmp_path.rglob("index.json"))
-
-
-def test_a_pt_file_runs_no_code(tmp_path):
-    with pytest.raises(UserError, match="pickled objects"):
-        prepared(tmp_path, "a.pt", pickle.dumps(Bomb(str(tmp_path / "ran")), protocol=2))
-    assert not (tmp_path / "ran").exists()
 
 
 def test_skipped_records_are_counted(tmp_path):

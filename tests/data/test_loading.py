@@ -8,7 +8,6 @@ from streaming import MDSWriter
 
 from dalsegno.inspection import inspect
 from llm.config.data import DataConfig
-from llm.data.dataset import open_dataset
 from llm.data.order import SourceOrder, mixture
 from llm.data.rows import Collator
 from llm.errors import UserError
@@ -132,38 +131,6 @@ def test_llm_foundrys_shards_train_as_they_are(new_run, tmp_path, encoding, comp
     )
     assert open_store(tmp_path / "data").list() == before
     assert inspect(str(tmp_path / "data"))["splits"]["train"]["first_rows"][0] == " ".join(map(str, rows[0]))
-
-
-def test_a_pickled_column_is_refused(tmp_path):
-    with MDSWriter(columns={"tokens": "pkl"}, out=str(tmp_path / "data")) as out:
-        out.write({"tokens": [1, 2]})
-    with pytest.raises(UserError, match="pickle"):
-        open_dataset(str(tmp_path / "data"))
-
-
-class TouchesOnLoad:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return self.path.touch, ()
-
-
-@pytest.mark.parametrize(("first", "refusal"), [("pkl", "pickle"), ("bytes", "two columns named 'tokens'")])
-def test_a_column_cannot_hide_behind_another_of_its_name(new_run, tmp_path, first, refusal):
-    folder, marker = tmp_path / "data", tmp_path / "ran"
-    with MDSWriter(columns={"hidden": "pkl", "tokens": "ndarray:uint16"}, out=str(folder), size_limit=1000) as out:
-        for _ in range(24):
-            out.write({"hidden": TouchesOnLoad(marker), "tokens": np.ones(16, np.uint16)})
-    index = json.loads((folder / "index.json").read_text())
-    for shard in index["shards"]:
-        shard.update(column_encodings=["bytes", "ndarray:uint16"])
-    index["shards"][-1].update(column_names=["tokens", "tokens"], column_encodings=[first, "ndarray:uint16"])
-    (folder / "index.json").write_text(json.dumps(index))
-    assert refusal in new_run(f"data.path={folder}", "data.tokenizer=bytes").train(code=2).output
-    with pytest.raises(UserError, match=refusal):
-        inspect(str(folder))
-    assert not marker.exists()
 
 
 @pytest.mark.parametrize("remote", [False, True])

@@ -1,0 +1,145 @@
+"""Read one tensor of integers from a file that `torch.save` wrote, without torch.
+
+`torch.load(weights_only=True)` lets a pickle call torch's own constructors, and before torch 2.10 a crafted file can
+corrupt memory through them. Here a pickle can only build a description of a tensor, which is checked before use.
+"""
+
+import pickle
+import struct
+import zipfile
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from llm.errors import UserError
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_ZIP_HEADER = struct.Struct("<26xHH")  # of a zip member: the lengths of its name and its extra field
+_DTYPES = {
+    "ByteStorage": "uint8",
+    "CharStorage": "int8",
+    "ShortStorage": "int16",
+    "IntStorage": "int32",
+    "LongStorage": "int64",
+    "uint16": "uint16",
+    "uint32": "uint32",
+    "uint64": "uint64",
+    "BoolStorage": "bool",
+    "HalfStorage": "float16",
+    "BFloat16Storage": "bfloat16",
+    "FloatStorage": "float32",
+    "DoubleStorage": "float64",
+}
+
+
+@dataclass(frozen=True)
+class _TensorSpec:
+    """Where a tensor lies in its storage. The fields hold whatever the file says, and count in elements."""
+
+    storage_key: Any
+    dtype: Any
+    offset: Any
+    shape: Any
+    strides: Any
+
+
+class _SpecUnpickler(pickle.Unpickler):
+    """Answers the few names that a saved tensor uses with stand-ins, and refuses all others. It imports nothing."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        # A pickle can set attributes on what it is given, so each stand-in is either new or immutable.
+        match module, name:
+            case "torch._utils", "_rebuild_tensor_v2":
+                return lambda storage, offset, shape, strides, *_: _TensorSpec(*storage, offset, shape, strides)
+            case "torch._utils", "_rebuild_tensor_v3":
+                return lambda storage, offset, shape, strides, _grad, _hooks, dtype, *_: _TensorSpec(
+                    storage[0], dtype, offset, shape, strides
+                )
+            case "torch._utils", "_rebuild_parameter":
+                return lambda tensor, *_: tensor
+            case "collections", "OrderedDict":
+                return dict
+            case "torch.storage", "UntypedStorage":
+                return "uint8"
+            case "torch", _ if name in _DTYPES:
+                return _DTYPES[name]
+        raise pickle.UnpicklingError(f"{module}.{name} is no part of a tensor")
+
+    def persistent_load(self, pid: Any) -> tuple[Any, Any]:
+        _, dtype, key, *_ = pid
+        return key, dtype
+
+
+def read_pt(path: str, name: str) -> np.ndarray:
+    """The tensor in the file at `path`, memory-mapped where the file allows. `name` is for messages."""
+    try:
+        with open(path, "rb") as file:
+            is_zip = file.read(2) == b"PK"
+            file.seek(0)
+            return _read_zip(file, name) if is_zip else _read_legacy(file, name)
+    except UserError:
+        raise
+    except Exception:  # A damaged pickle or archive raises errors of almost any type.
+        raise UserError(f"{name} is damaged or holds pickled objects. Only a plain tensor is read.") from None
+
+
+def _read_zip(file: IO[bytes], name: str) -> np.ndarray:
+    with zipfile.ZipFile(file) as archive:
+        folder = archive.namelist()[0].partition("/")[0]
+        with archive.open(f"{folder}/data.pkl") as pickled:
+            spec = _read_spec(pickled, name)
+        # Torch has recorded the byte order since 2.1.
+        big_endian = f"{folder}/byteorder" in archive.namelist() and archive.read(f"{folder}/byteorder") == b"big"
+        member = archive.getinfo(f"{folder}/data/{spec.storage_key}")
+        if member.compress_type == zipfile.ZIP_STORED:
+            file.seek(member.header_offset)
+            start = member.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size)))
+            storage = _map(file, start, member.file_size)
+        else:
+            storage = np.frombuffer(archive.read(member), np.uint8)
+    return _view(storage, spec, ">" if big_endian else "<")
+
+
+def _read_legacy(file: IO[bytes], name: str) -> np.ndarray:
+    """The format before torch 1.6: five pickles, then each storage as its length and its elements."""
+    if _SpecUnpickler(file).load() != _LEGACY_MAGIC:
+        raise ValueError("not written by torch.save")
+    _SpecUnpickler(file).load()  # the format's version
+    _SpecUnpickler(file).load()  # the machine that wrote it
+    spec = _read_spec(file, name)
+    if _SpecUnpickler(file).load() != [spec.storage_key]:
+        raise ValueError("not the storage of one tensor")
+    file.seek(8, 1)
+    return _view(_map(file, file.tell(), None), spec, "<")
+
+
+def _read_spec(file: IO[bytes], name: str) -> _TensorSpec:
+    spec = _SpecUnpickler(file).load()
+    if not isinstance(spec, _TensorSpec):
+        raise UserError(f"{name} must hold one tensor of integers, and holds a {type(spec).__name__}.")
+    if spec.dtype not in _DTYPES.values():
+        raise ValueError("not a dtype")
+    if "int" not in spec.dtype:
+        raise UserError(f"{name} must hold one tensor of integers, and holds {spec.dtype}.")
+    return spec
+
+
+def _map(file: IO[bytes], start: int, size: int | None) -> np.ndarray:
+    return np.memmap(file, np.uint8, "r")[start:][:size]
+
+
+def _view(storage: np.ndarray, spec: _TensorSpec, byte_order: str) -> np.ndarray:
+    """The tensor over its storage's bytes, once each of its elements is known to lie inside them."""
+    dtype = np.dtype(spec.dtype).newbyteorder(byte_order)  # type: ignore[call-overload]
+    shape = tuple(spec.shape)
+    strides = tuple(spec.strides)
+    if not all(isinstance(number, int) and number >= 0 for number in (spec.offset, *shape, *strides)):
+        raise ValueError("not a tensor's layout")
+    if 0 in shape:
+        return np.empty(0, dtype)
+    last = spec.offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if (last + 1) * dtype.itemsize > len(storage):
+        raise ValueError("the tensor reaches past its storage")
+    byte_strides = tuple(stride * dtype.itemsize for stride in strides)
+    return np.ndarray(shape, dtype, storage, spec.offset * dtype.itemsize, byte_strides)
