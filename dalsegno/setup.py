@@ -73,7 +73,8 @@ class Setup:
 def build_setup(config: RunConfig) -> Setup:
     machine = set_up(config)
     if config.model.moe:
-        choose_backend(config.model, machine.device, machine.dtype)  # refuses before any data is touched
+        # Refuses before any data is touched.
+        choose_backend(config.model, machine.device, machine.dtype, config.parallelism.expert_degree)
     layout = join(config.parallelism, machine.device)
     config, sources = open_sources(config, layout.ranks)
     objective = build_objective(config.objective, config.model, config.seed)
@@ -128,7 +129,7 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
         ("tokenizer", str(setup.data.tokenizer)),
     ]
     if moe := config.model.moe:
-        backend = choose_backend(config.model, machine.device, machine.dtype)[0]
+        backend = choose_backend(config.model, machine.device, machine.dtype, config.parallelism.expert_degree)[0]
         lines.insert(1, ("experts", f"{moe.top_k} of {moe.num_experts}, {moe.balance} balancing, {backend} back end"))
     repeated = []
     for (name, source), share in zip(loader.sources.items(), loader.shares, strict=True):

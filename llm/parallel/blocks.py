@@ -12,6 +12,8 @@ from llm.parallel.tensor import with_locals
 
 Forward = Callable[..., Any]
 _DEAR = ("scaled_dot_product", "flex_attention", "varlen_attn", "dalsegno.convolve", "reduce_scatter")
+# Routing is kept too. Recomputed scores can round differently, and a near tie would then go to another expert.
+_ROUTING = ("aten.topk.", "aten.sort.")
 
 
 def tune(block: Any, recompute: str, compile: bool, split: bool) -> None:
@@ -57,7 +59,7 @@ def _contexts(width: int) -> Forward:
         narrow = name.startswith(("aten.mm.", "aten.addmm.")) and arguments[-1].shape[1] <= width
         if name.startswith("dalsegno.fused_linear."):
             narrow = all(weight.shape[0] <= width for weight in arguments[1])
-        keep = narrow or any(part in name for part in _DEAR)
+        keep = narrow or name.startswith(_ROUTING) or any(part in name for part in _DEAR)
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
     return functools.partial(create_selective_checkpoint_contexts, policy)

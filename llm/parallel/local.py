@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.tensor import DTensor
 
 
@@ -15,7 +16,10 @@ def local(tensor: Tensor) -> Tensor:
 
 def offsets(tensor: Tensor) -> tuple[int, ...]:
     """Where the local part starts in the whole."""
-    return tuple(tensor.__create_chunk_list__()[0].offsets) if isinstance(tensor, DTensor) else (0,) * tensor.ndim
+    if not isinstance(tensor, DTensor):
+        return (0,) * tensor.ndim
+    with unset_fake_temporarily():  # torch works out a strided shard's offset with tensors, which need values
+        return tuple(tensor.__create_chunk_list__()[0].offsets)
 
 
 @torch.no_grad()

@@ -30,9 +30,9 @@ def parallelize(net: Transformer, layout: Layout, dtype: torch.dtype, compile: b
         check_splits(net, config.tensor_degree, layout.mesh["shard"].size())
         split_layers(net, layout.mesh["tensor"])
     for module in _experts(net):
-        module.backend = choose_backend(net.config, layout.device, dtype)[1]
+        module.backend = choose_backend(net.config, layout.device, dtype, config.expert_degree)[1]
         if layout.expert_mesh is not None:
-            spread_experts(module, layout.expert_mesh["expert"], config.tensor_degree)
+            spread_experts(module, layout.expert_mesh["expert"], config.tensor_degree, compile)
     for layer, block in enumerate(net.blocks):
         tune(block, config.recompute_in(layer), compile, split)
     if layout.sharded:

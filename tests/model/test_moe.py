@@ -1,3 +1,4 @@
+import functools
 import math
 import sys
 from types import SimpleNamespace
@@ -6,19 +7,22 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
-from llm.config.model import MoEConfig
+from llm.config.model import ModelConfig, MoEConfig
 from llm.errors import UserError
 from llm.model import backends
 from llm.model.context import Cache, Context
 from llm.model.router import Router
 from llm.objectives.next_token import NextToken
+from llm.parallel.blocks import tune
 from tests.harness import ROOT
-from tests.model.nets import batch_of, build, close, tokens
+from tests.model.nets import SMALL, batch_of, build, close, tokens
 
 REAL = torch.arange(10) < torch.tensor([[10], [6], [0]])
 needs_grouped = pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="needs a torch with grouped_mm")
+FIXED_SHAPES = [backends.looped_experts, pytest.param(backends.grouped_experts, marks=needs_grouped)]
 SETTINGS = [
     {},
     {"top_k": 1, "activation": "gelu_tanh"},
@@ -69,10 +73,7 @@ def compare_with_the_loop(layer, backend):
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-@pytest.mark.parametrize(
-    "backend",
-    [backends.sorted_experts, backends.looped_experts, pytest.param(backends.grouped_experts, marks=needs_grouped)],
-)
+@pytest.mark.parametrize("backend", [backends.sorted_experts, *FIXED_SHAPES])
 def test_each_back_end_matches_a_loop_over_tokens(backend, settings):
     compare_with_the_loop(layer_of(**settings), backend)
 
@@ -85,6 +86,73 @@ def test_a_block_with_the_grouped_back_end_never_reads_a_value_on_the_host():
         x = torch.empty(3, 10, 32, dtype=torch.bfloat16, requires_grad=True)
         block.ffn(x, Context({}, real=REAL))[0].square().sum().backward()
     assert x.grad.shape == x.shape
+
+
+@needs_grouped
+@pytest.mark.parametrize("settings", [{"num_experts": 48}, {"num_experts": 7, "top_k": 3}], ids=str)
+def test_the_grouped_kernel_gets_only_what_it_accepts_on_a_gpu(settings):
+    """A CPU runs the same function as a loop, which has none of these limits."""
+    layer = layer_of(**settings)
+    layer.experts.backend = backends.grouped_experts
+    x = torch.randn(3, 10, 32, requires_grad=True)
+    with mock.patch.object(F, "grouped_mm", wraps=F.grouped_mm) as kernel:
+        layer(x, Context({}, real=REAL))[0].sum().backward()
+    assert kernel.call_count == 9
+    for (left, right), options in kernel.call_args_list:
+        ends = options["offs"]
+        assert ends.dtype == torch.int32
+        assert ends.diff(prepend=ends.new_zeros(1)).min() > 0
+        if right.ndim == 3:
+            assert left.is_contiguous() and ends[-1] == len(left)
+        else:  # a weight gradient
+            assert left.T.is_contiguous() and right.is_contiguous() and ends[-1] == len(right)
+
+
+@pytest.mark.parametrize("backend", FIXED_SHAPES)
+def test_a_bfloat16_token_gradient_is_summed_in_float32(backend):
+    """Each of 512 equal experts adds the same term. Added up in bfloat16, the sum would stop growing at 256 terms."""
+    ones = torch.ones(512 * 8, 8, dtype=torch.bfloat16)
+    matrices = backends.Matrices(None, ones, ones, 8, "relu2")
+    x = torch.ones(1, 8, dtype=torch.bfloat16, requires_grad=True)
+    y = backend(x, torch.ones(1, 512), torch.arange(512)[None], matrices)
+    y.sum().backward()
+    assert y.unique().item() == 512 * 8 * 8**2
+    assert x.grad.unique().item() == 512 * 8 * 8 * 2 * 8
+
+
+@pytest.mark.parametrize("backend", FIXED_SHAPES)
+def test_a_block_is_one_graph_under_selective_checkpointing_with_the_plain_gradients(backend, monkeypatch):
+    moe = {"num_experts": 4, "top_k": 2, "hidden_size": 16}
+    plain, tuned = build(n_layers=1, moe=moe), build(n_layers=1, moe=moe)
+    tuned.blocks[0].ffn.experts.backend = backend
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
+    torch._dynamo.reset()
+    tune(tuned.blocks[0], "selective", compile=True, split=False)
+    for seed in range(2):  # with other group sizes
+        for net in (plain, tuned):
+            NextToken()(net, batch_of(NextToken(), tokens(seed=seed))).loss.backward()
+    assert counter.frame_count == 1
+    close([p.grad for p in tuned.parameters()], [p.grad for p in plain.parameters()])
+
+
+@needs_grouped
+@pytest.mark.parametrize(
+    ("capability", "dtype", "experts", "expert_degree", "expected"),
+    [
+        ((9, 0), torch.bfloat16, 64, 1, "grouped"),
+        ((10, 0), torch.bfloat16, 64, 1, "grouped"),
+        ((8, 0), torch.bfloat16, 64, 1, "sorted"),
+        ((12, 0), torch.bfloat16, 64, 1, "sorted"),
+        ((9, 0), torch.float16, 64, 1, "sorted"),
+        ((9, 0), torch.bfloat16, 1024, 1, "sorted"),
+        ((9, 0), torch.bfloat16, 1024, 2, "grouped"),
+    ],
+)
+def test_auto_takes_grouped_only_where_it_is_a_kernel(monkeypatch, capability, dtype, experts, expert_degree, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    config = ModelConfig(**SMALL, moe={"num_experts": experts, "top_k": 2, "hidden_size": 16})
+    assert backends.choose_backend(config, torch.device("cuda"), dtype, expert_degree)[0] == expected
 
 
 @pytest.fixture
@@ -165,6 +233,36 @@ def test_each_back_end_on_a_gpu(name):
         results.append([y, *torch.autograd.grad(y.square().mean(), [x, *layer.parameters()])])
     for expected, ours in zip(*results, strict=True):
         assert (ours - expected).float().norm() < 0.02 * expected.float().norm()
+
+
+@pytest.mark.gpu
+@needs_grouped
+@pytest.mark.parametrize("compile", [False, True])
+def test_the_grouped_kernel_on_a_gpu_repeats_bitwise_with_empty_experts_and_never_waits(compile):
+    layer = layer_of(num_experts=48).cuda()
+    if not backends._has_grouped_kernel(torch.device("cuda")):
+        pytest.skip("needs a GPU with a grouped matmul kernel")
+    x = torch.randn(101, 32, device="cuda").bfloat16().requires_grad_()
+    weights = torch.rand(101, 4, device="cuda", requires_grad=True)
+    choices = torch.rand(101, 24, device="cuda").topk(4).indices * 2  # the odd experts get no token
+
+    def run(experts, inputs):
+        y = experts(inputs, weights, choices).float()
+        return [y, *torch.autograd.grad(y.square().mean(), [x, weights, *layer.experts.parameters()])]
+
+    expected = run(layer.experts, x.float())
+    layer.experts.backend = backends.grouped_experts
+    grouped = torch.compile(layer.experts, fullgraph=True) if compile else layer.experts
+    first = run(grouped, x)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = run(grouped, x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(map(torch.equal, first, second))
+    for ours, plain in zip(first, expected, strict=True):
+        assert (ours - plain).float().norm() < 0.02 * plain.float().norm()
+    assert not first[-1].view(24, 2, -1)[:, 1].any()
 
 
 def test_asking_for_a_missing_back_end_says_how_to_get_it(monkeypatch):

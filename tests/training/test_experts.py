@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
 
 from tests.harness import ADAM, FSDP, assert_close, assert_identical
@@ -45,9 +46,15 @@ def test_it_matches_one_rank(new_run, reference, ranks, model, layout):
         assert run.metrics(key) == pytest.approx(alone.metrics(key), abs=1e-5)
 
 
+def forbid_compilation(state):
+    torch._dynamo.config.error_on_recompile = True
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_expert_parallelism_with_recomputation_and_compile(new_run, reference):
-    assert_close(new_run(*MOE, *spread(2), RECOMPUTE, "compile=true").train(ranks=2), reference(*MOE))
+def test_expert_parallelism_with_recomputation_compiles_once_for_any_token_counts(new_run, reference):
+    backend = "grouped" if hasattr(F, "grouped_mm") else "sorted"
+    run = new_run(*MOE, *spread(2), RECOMPUTE, "compile=true", f"model.moe.backend={backend}")
+    assert_close(run.train(ranks=2, hooks=[At(2, forbid_compilation, "batch_start", None)]), reference(*MOE))
 
 
 def test_the_terms_are_logged_apart_and_padding_is_not_routed(reference):
@@ -96,8 +103,10 @@ def starve_the_second_rank(state):
     state.model.net.blocks[0].ffn.router.selection_bias[2:] = -9
 
 
-def test_a_rank_whose_experts_get_no_token_neither_hangs_nor_goes_unmentioned(new_run):
-    run = new_run(*LOSS_FREE, *spread(2), RECOMPUTE, "callbacks.load_balancing.dead_after=3")
+@pytest.mark.parametrize("backend", ["sorted", pytest.param("grouped", marks=GROUPED)])
+def test_a_rank_whose_experts_get_no_token_neither_hangs_nor_goes_unmentioned(new_run, backend):
+    settings = ("callbacks.load_balancing.dead_after=3", f"model.moe.backend={backend}")
+    run = new_run(*LOSS_FREE, *spread(2), RECOMPUTE, *settings)
     run.train(ranks=2, hooks=[At(1, starve_the_second_rank, "batch_start", None)])
     assert run.output.count("In block 0, the experts [2, 3] have had no token for 3 steps") == 1
     assert run.metrics("moe/dead_experts")[6] == 2

@@ -1,0 +1,79 @@
+"""Sorting tokens by expert, and summing the experts' outputs for each token. T tokens, k choices each, d channels.
+
+An assignment is one token's choice of one expert. Both directions only gather, in the backward pass too. Autograd's
+own gradient of a gather adds with atomics on a GPU, which rounds after every term and in an order that varies.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Sorting(NamedTuple):
+    """The T·k assignments, sorted by expert. Those of no expert come last."""
+
+    order: Tensor  # [T·k] the assignment at each sorted position
+    positions: Tensor  # [T·k] the sorted position of each assignment
+    ends: Tensor  # [E] int32, where each expert's assignments end
+    top_k: int
+
+
+def sort_by_expert(choices: Tensor, experts: int) -> Sorting:
+    """Sort choices [T, k], without reading a value on the host."""
+    device = choices.device
+    ranked, order = choices.flatten().int().sort(stable=True)  # a radix sort takes half the passes in 32 bits
+    positions = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=device))
+    bounds = torch.arange(1, experts + 1, dtype=torch.int32, device=device)
+    ends = torch.searchsorted(ranked, bounds, out_int32=True)
+    return Sorting(order, positions, ends, choices.shape[1])
+
+
+def dispatch(x: Tensor, weights: Tensor, sorting: Sorting) -> tuple[Tensor, Tensor]:
+    """From tokens [T, d] and routing weights [T, k] to each sorted assignment's token [T·k, d] and weight [T·k, 1]."""
+    rows = _Dispatch.apply(x, sorting.order, sorting.positions, sorting.top_k)
+    row_weights = _Dispatch.apply(weights.reshape(-1, 1), sorting.order, sorting.positions, 1)
+    return rows, row_weights
+
+
+def combine(outputs: Tensor, sorting: Sorting) -> Tensor:
+    """Sum the sorted assignments' outputs [T·k, d] for each token: [T, d]."""
+    return _Combine.apply(outputs, sorting.order, sorting.positions, sorting.top_k)
+
+
+def _copy_to_assignments(x: Tensor, order: Tensor, top_k: int) -> Tensor:
+    return x.index_select(0, order // top_k)
+
+
+def _sum_by_token(rows: Tensor, positions: Tensor, top_k: int) -> Tensor:
+    unsorted = rows.index_select(0, positions)
+    if top_k == 1:
+        return unsorted
+    # The sum accumulates in float32 by itself. Naming the dtype keeps autocast from widening the result.
+    return unsorted.view(positions.shape[0] // top_k, top_k, rows.shape[1]).sum(dim=1, dtype=rows.dtype)
+
+
+class _Dispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, positions: Tensor, top_k: int) -> Tensor:
+        ctx.save_for_backward(positions)
+        ctx.top_k = top_k
+        return _copy_to_assignments(x, order, top_k)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        (positions,) = ctx.saved_tensors
+        return _sum_by_token(gradient, positions, ctx.top_k), None, None, None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor, order: Tensor, positions: Tensor, top_k: int) -> Tensor:
+        ctx.save_for_backward(order)
+        ctx.top_k = top_k
+        return _sum_by_token(outputs, positions, top_k)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        (order,) = ctx.saved_tensors
+        return _copy_to_assignments(gradient, order, ctx.top_k), None, None, None
