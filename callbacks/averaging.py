@@ -10,6 +10,7 @@ from composer import Callback, Logger, State
 from composer.utils import model_eval_mode
 
 from llm.composer_model import LanguageModel, split_batch
+from llm.host_copy import HostCopy
 from llm.objectives.base import Batch
 from llm.optim.averages import Average, Weights
 from llm.parallel.ranks import Ranks
@@ -23,7 +24,7 @@ class Averaging(Callback):
 
     def __init__(self, weights: Weights, model: LanguageModel, status: StepStatus, ranks: Ranks) -> None:
         self.weights, self.model, self.status, self.ranks = weights, model, status, ranks
-        self._losses: dict[str, float] = {}
+        self._losses: dict[str, HostCopy] = {}  # by average: the summed loss of this rank's batch
 
     def batch_start(self, state: State, logger: Logger) -> None:
         done = int(state.timestamp.batch)
@@ -34,20 +35,20 @@ class Averaging(Callback):
                     log.info(f"The average {name} is new, so it starts from the weights of step {done}.")
             every = average.config.train_loss_interval
             if average.values and every and (done + 1) % every == 0:
-                self._losses[f"loss/average/{name}/train"] = self._loss(name, state)
+                self._losses[name] = self._loss(name, state)
 
-    def _loss(self, average: str, state: State) -> float:
+    def _loss(self, average: str, state: State) -> HostCopy:
         """Before the step, so that the batch is as new to the average as to the live weights."""
         with self.weights.using(average), model_eval_mode(self.model), torch.no_grad():
             parts = split_batch(state.batch, state.device_train_microbatch_size)
             nll = sum(self.model(state.device.batch_to_device(part)).nll for part in parts)
-        total, count = self.ranks.sum([float(nll), state.batch["counts"]["targets"]])
-        return total / max(count, 1)
+        return HostCopy(nll)
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        if self._losses:
-            logger.log_metrics(self._losses)
-            self._losses = {}
+        for name, nll in self._losses.items():
+            total, count = self.ranks.sum([nll.read().item(), state.batch["counts"]["targets"]])
+            logger.log_metrics({f"loss/average/{name}/train": total / max(count, 1)})
+        self._losses = {}
         for average in self.weights.averages.values():
             if average.values and not self.status.skipped:
                 average.steps += 1

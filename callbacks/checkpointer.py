@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llm.checkpoint.manifest import Manifest
 from llm.checkpoint.saver import Saver, SmallFiles
+from llm.host_copy import finish_queued_work
 from llm.step import StepStatus
 
 
@@ -46,6 +47,7 @@ class Checkpointer(Callback):
             timed = bool(self.saver.folder.ranks.sum([timed])[0])
         if not self._note(state, timed):
             return False
+        finish_queued_work()
         started = time.perf_counter()
         self._save(state, last=False)
         logger.log_metrics({"time/checkpoint": time.perf_counter() - started})

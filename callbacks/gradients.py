@@ -12,7 +12,10 @@ from llm.step import StepStatus
 
 
 class Gradients(Callback):
-    """One collective and one wait for the device a step, shared by clipping, the loss scaler and the NaN guard."""
+    """Holds the step's one wait for the device, whose result clipping, the loss scaler and the NaN guard share.
+
+    A callback that needs other values from the device starts a `HostCopy` before this one runs, and reads it later.
+    """
 
     def __init__(self, status: StepStatus, clip_norm: float | None) -> None:
         self.status, self.clip_norm = status, clip_norm
@@ -26,7 +29,9 @@ class Gradients(Callback):
         grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         sums, self._sums = torch.stack(self._sums).sum(dim=0), []
         count = sums.new_full((1,), state.batch["counts"]["targets"])
-        own = torch.cat([sums, count, squared_norm_share(grads, world, dist.get_rank()).to(sums.device)[None]])
+        # Offloaded gradients have their norm on the host.
+        squared_norm = state.device.tensor_to_device(squared_norm_share(grads, world, dist.get_rank()))
+        own = torch.cat([sums, count, squared_norm[None]])
         every = own.new_empty(world * len(own))
         dist.all_gather_into_tensor(every, own)
         nll, loss, counts, squares = every.view(world, -1).T.tolist()

@@ -7,6 +7,7 @@ import torch
 from composer import Callback, Logger, State
 from torch import Tensor
 
+from llm.host_copy import HostCopy, finish_queued_work
 from llm.model.transformer import OutputLayer, Readout, Transformer
 from llm.parallel.gradients import squared_norm_share
 from llm.parallel.ranks import Ranks
@@ -16,7 +17,11 @@ _LOGITS_AT_ONCE = 2**25
 
 
 class Stability(Callback):
-    """It must come before clipping. A measured step costs a copy of the weights and a second output projection."""
+    """Logs the statistics of every `batch_interval`-th step. It must run before clipping.
+
+    Such a step costs a copy of the weights, a second output projection, and a second wait for the device: the size
+    of the update is known only after the optimizer has run.
+    """
 
     def __init__(self, net: Transformer, batch_interval: int, status: StepStatus, ranks: Ranks) -> None:
         self.net, self.batch_interval, self.status, self.ranks = net, batch_interval, status, ranks
@@ -24,7 +29,8 @@ class Stability(Callback):
         for name, parameter in net.named_parameters():
             self.layers.setdefault(".".join(name.split(".")[: 1 + name.startswith("blocks.")]), []).append(parameter)
         self._hook: Any = None
-        self._logits: list[Tensor] = []  # for each chunk: the sum of its tokens' means, its tokens, its maximum
+        self._logits: list[HostCopy] = []  # for each chunk: the sum of its tokens' means, its tokens, its maximum
+        self._grad_squares: dict[str, HostCopy] = {}  # by layer
         self._before: dict[str, list[Tensor]] = {}
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
@@ -34,11 +40,15 @@ class Stability(Callback):
     def _watch(self, readout: Readout, state: State) -> Readout:
         def watched(layer: OutputLayer, hidden: Tensor) -> Any:
             first_head = hidden.detach()[0] if hidden.ndim == 4 else hidden.detach()
-            real = first_head[torch.arange(hidden.shape[-2], device=hidden.device) < state.batch["lengths"][:, None]]
+            real = torch.arange(hidden.shape[-2], device=hidden.device) < state.batch["lengths"][:, None]
+            size = max(_LOGITS_AT_ONCE // layer.vocab_size, 1)
+            # Padding is masked, not left out: selecting the real tokens would wait for the device to count them.
             with torch.no_grad():
-                for part in real.split(max(_LOGITS_AT_ONCE // layer.vocab_size, 1)) if len(real) else ():
+                for part, is_real in zip(first_head.flatten(0, 1).split(size), real.flatten().split(size), strict=True):
                     logits = layer.logits(part)
-                    self._logits.append(torch.stack([logits.mean(1).sum(), logits.new_tensor(len(part)), logits.max()]))
+                    sum_of_means = logits.mean(dim=1).where(is_real, 0.0).sum()
+                    maximum = logits.amax(dim=1).where(is_real, -math.inf).max()
+                    self._logits.append(HostCopy(torch.stack([sum_of_means, is_real.float().sum(), maximum])))
             return readout(layer, hidden)
 
         return watched
@@ -47,23 +57,41 @@ class Stability(Callback):
         if self._hook is None:
             return
         self._hook.remove()
-        own, self._hook, self._logits = [chunk.tolist() for chunk in self._logits], None, []
-        if chunks := [chunk for theirs in self.ranks.gather(own) for chunk in theirs]:
-            sums, counts, maxima = zip(*chunks, strict=True)
-            logger.log_metrics({"logits/mean": sum(sums) / sum(counts), "logits/max": max(maxima)})
+        self._hook = None
         grads = {name: [p.grad for p in own if p.grad is not None] for name, own in self.layers.items()}
-        logger.log_metrics(self._norms("grad_norm", grads, 1 / self.status.loss_scale))
+        self._grad_squares = self._squared_norms(grads)
         self._before = {name: [p.detach().clone() for p in own] for name, own in self.layers.items()}
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        before, self._before = self._before, {}
-        if before:
-            moves = {
-                n: [a.sub_(b.detach()) for a, b in zip(before[n], own, strict=True)] for n, own in self.layers.items()
-            }
-            logger.log_metrics(self._norms("update_norm", moves))
+        if not self._before:
+            return
+        updates = {
+            name: [old.sub_(new.detach()) for old, new in zip(self._before[name], own, strict=True)]
+            for name, own in self.layers.items()
+        }
+        self._before = {}
+        update_squares = self._squared_norms(updates)
+        logger.log_metrics(self._logit_metrics())
+        logger.log_metrics(self._norms("grad_norm", self._grad_squares, 1 / self.status.loss_scale))
+        finish_queued_work()  # once for all layers
+        logger.log_metrics(self._norms("update_norm", update_squares))
 
-    def _norms(self, metric: str, layers: dict[str, list[Tensor]], factor: float = 1.0) -> dict[str, float]:
-        ranks, layers = self.ranks, {name: own for name, own in layers.items() if own}
-        squares = torch.stack([squared_norm_share(own, ranks.world, ranks.rank) for own in layers.values()]).tolist()
-        return {f"{metric}/{n}": factor * math.sqrt(total) for n, total in zip(layers, ranks.sum(squares), strict=True)}
+    def _logit_metrics(self) -> dict[str, float]:
+        own = [chunk.read().tolist() for chunk in self._logits]
+        self._logits = []
+        sums, counts, maxima = zip(*(chunk for theirs in self.ranks.gather(own) for chunk in theirs), strict=True)
+        if not any(counts):
+            return {}
+        return {"logits/mean": sum(sums) / sum(counts), "logits/max": max(maxima)}
+
+    def _squared_norms(self, layers: dict[str, list[Tensor]]) -> dict[str, HostCopy]:
+        """This rank's share of each layer's squared norm."""
+        return {
+            name: HostCopy(squared_norm_share(tensors, self.ranks.world, self.ranks.rank))
+            for name, tensors in layers.items()
+            if tensors
+        }
+
+    def _norms(self, metric: str, squares: dict[str, HostCopy], factor: float = 1.0) -> dict[str, float]:
+        totals = self.ranks.sum([square.read().item() for square in squares.values()])
+        return {f"{metric}/{name}": factor * math.sqrt(total) for name, total in zip(squares, totals, strict=True)}

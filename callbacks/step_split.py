@@ -3,7 +3,7 @@
 import functools
 import itertools
 import time
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -12,20 +12,35 @@ from torch import Tensor, nn
 
 from llm.model.transformer import Transformer
 from llm.parallel.mesh import Layout
+from llm.step import StepStatus
 
-FORWARD, BACKWARD, COMMUNICATION, OPTIMIZER = PHASES = "forward", "backward", "communication", "optimizer"
+DATA_WAIT = "data_wait"
+FORWARD = "forward"
+BACKWARD = "backward"
+COMMUNICATION = "communication"
+OPTIMIZER = "optimizer"
+PHASES = DATA_WAIT, FORWARD, BACKWARD, COMMUNICATION, OPTIMIZER
+OTHER = "other"  # the trainer's own work, which is part of the step
+BETWEEN_STEPS = "between_steps"  # validation and saving, which are not
 
 
 class StepSplit(Callback):
-    """Communication is what computation does not hide: waits between sharded blocks, and after the backward pass.
+    """Times each step and its phases, by marking the moment at which each phase begins.
 
+    Communication is what computation does not hide: waits between sharded blocks, and after the backward pass.
     Exchanges inside a block, under tensor or expert parallelism, count as forward or backward.
+
+    On a GPU the host ends a step while the device is still updating the weights. The marks after the backward pass
+    are therefore kept, and their time is logged with the next step. No time is counted twice.
     """
 
-    def __init__(self, net: Transformer, optimizer: torch.optim.Optimizer, layout: Layout) -> None:
+    def __init__(self, net: Transformer, optimizer: torch.optim.Optimizer, layout: Layout, status: StepStatus) -> None:
         self.gpu = layout.device.type == "cuda"
-        self._marks: list[tuple[str, Any]] | None = None  # a list only during a training step
-        optimizer.register_step_post_hook(lambda *_: self._mark(""))
+        self.status = status
+        self._marks: list[tuple[str, Any]] = []  # a phase, and the CUDA event or host time at which it begins
+        self._end_of_backward = 0  # an index into the marks
+        self._training = False  # the hooks also fire in validation and sampling
+        optimizer.register_step_post_hook(lambda *_: self._mark(OTHER))
         if layout.ranks.world == 1:
             return
         net.embedding.register_forward_hook(self._after_embedding)
@@ -40,9 +55,11 @@ class StepSplit(Callback):
             block.register_forward_hook(lambda module, inputs, outputs: self._on_gradient(outputs[0], BACKWARD))
 
     def _mark(self, phase: str, *_: Any) -> None:
-        """The phase begins here."""
-        if self._marks is None:
-            return
+        """Begin a phase, if a training batch is running."""
+        if self._training:
+            self._begin(phase)
+
+    def _begin(self, phase: str) -> None:
         moment: Any = torch.cuda.Event(enable_timing=True) if self.gpu else time.perf_counter()
         if self.gpu:
             moment.record()
@@ -61,8 +78,17 @@ class StepSplit(Callback):
         if output.grad_fn is not None:
             output.grad_fn.register_hook(functools.partial(self._mark, COMMUNICATION))
 
+    def before_dataloader(self, state: State, logger: Logger) -> None:
+        self._begin(DATA_WAIT)
+
+    def after_dataloader(self, state: State, logger: Logger) -> None:
+        self._begin(OTHER)  # the ranks have met in between, so the wait was for the slowest rank's batch
+
+    def epoch_end(self, state: State, logger: Logger) -> None:
+        self._begin(BETWEEN_STEPS)  # the loader had no further batch
+
     def before_train_batch(self, state: State, logger: Logger) -> None:
-        self._marks = []
+        self._training = True
 
     def before_forward(self, state: State, logger: Logger) -> None:
         self._mark(FORWARD)
@@ -72,10 +98,17 @@ class StepSplit(Callback):
 
     def after_backward(self, state: State, logger: Logger) -> None:
         self._mark(OPTIMIZER if state.batch["last_part"] else FORWARD)
+        self._end_of_backward = len(self._marks) - 1
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        # Composer has read the loss since the last mark, so nothing here waits.
-        marks, self._marks, spent = self._marks or [], None, Counter[str]()
-        for (phase, start), (_, end) in itertools.pairwise(marks):
-            spent[phase] += start.elapsed_time(end) / 1000 if self.gpu else end - start
-        logger.log_metrics({f"time/{phase}": float(spent[phase]) for phase in PHASES})
+        self._training = False
+        self._begin(BETWEEN_STEPS)
+        # The step's one wait came after the backward pass, so the device has passed every mark up to there.
+        last = self._end_of_backward if self.gpu else len(self._marks) - 1
+        spent: defaultdict[str, float] = defaultdict(float)
+        for (phase, start), (_, end) in itertools.pairwise(self._marks[: last + 1]):
+            if phase != BETWEEN_STEPS:
+                spent[phase] += start.elapsed_time(end) / 1000 if self.gpu else end - start
+        del self._marks[:last]
+        self.status.seconds = sum(spent.values())
+        logger.log_metrics({f"time/{phase}": spent[phase] for phase in PHASES} | {"time/step": self.status.seconds})

@@ -2,38 +2,34 @@
 
 import resource
 import sys
-import time
 from collections import Counter
 from typing import Any
 
 import torch
 from composer import Callback, Logger, State
 
+from llm.step import StepStatus
+
 
 class Throughput(Callback):
-    def __init__(self, flops_per_token: int, peak_flops: float | None, epoch_rows: int, device: torch.device) -> None:
+    """Logs tokens a second, MFU and peak memory. It runs after `StepSplit`, which times the step."""
+
+    def __init__(
+        self, status: StepStatus, flops_per_token: int, peak_flops: float | None, epoch_rows: int, device: torch.device
+    ) -> None:
         """`peak_flops` is that of all ranks together, if known."""
-        self.flops_per_token, self.peak_flops, self.epoch_rows, self.device = (
-            flops_per_token,
-            peak_flops,
-            epoch_rows,
-            device,
-        )
+        self.status = status
+        self.flops_per_token = flops_per_token
+        self.peak_flops = peak_flops
+        self.epoch_rows = epoch_rows
+        self.device = device
         self.seen: Counter[str] = Counter()
-        self._started = self._waited = 0.0
-
-    def before_dataloader(self, state: State, logger: Logger) -> None:
-        self._started = time.perf_counter()
-
-    def after_dataloader(self, state: State, logger: Logger) -> None:
-        self._waited = time.perf_counter() - self._started  # the ranks meet in between, so this is the slowest's
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        # Composer has just read the loss, so the device has finished the step.
-        elapsed, totals = time.perf_counter() - self._started, state.batch["totals"]
+        totals = state.batch["totals"]
         self.seen.update({name: count for name, count in totals.items() if name.startswith("tokens")})
-        rate = totals["tokens"] / elapsed
-        metrics = {"throughput/tokens_per_sec": rate, "time/step": elapsed, "time/data_wait": self._waited}
+        rate = totals["tokens"] / self.status.seconds
+        metrics = {"throughput/tokens_per_sec": rate}
         if self.peak_flops:
             metrics["throughput/mfu"] = rate * self.flops_per_token / self.peak_flops
         epoch = {"epoch": state.batch["span"][1] / self.epoch_rows}

@@ -6,6 +6,7 @@ import torch
 from composer import Callback, Logger, State
 
 from llm.eval.totals import Totals, batch_totals
+from llm.host_copy import finish_queued_work
 from llm.parallel.mesh import Layout
 from llm.step import StepStatus
 
@@ -17,6 +18,7 @@ class Validation(Callback):
         self._started = 0.0
 
     def eval_before_all(self, state: State, logger: Logger) -> None:
+        finish_queued_work()
         self._started = time.perf_counter()
 
     def eval_after_forward(self, state: State, logger: Logger) -> None:

@@ -21,6 +21,7 @@ from dalsegno.report.page import REPORT, render
 from dalsegno.report.runs import describe_run
 from dalsegno.setup import Setup, build_setup, summarize
 from dalsegno.signals import StopRequest
+from llm import compat
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.records import Rollback
 from llm.config.base import seconds
@@ -44,7 +45,9 @@ def train(config: RunConfig, stop: StopRequest, callbacks: Callable[[], Sequence
             code = _run_attempt(setup, location, stop, watchdog, callbacks(), first)
             first = False
             if code is None:
-                gc.collect()  # the next attempt needs the memory of the last
+                # The next attempt needs the memory of this one's model and optimizer.
+                compat.forget_closed_trainers()
+                gc.collect()
         ranks.gather(None)  # the first exit starts the launcher's countdown, so all leave together
         return code
 

@@ -51,7 +51,11 @@ class FixedBuckets(Algorithm):
 
 
 class PlacedGPU(DeviceGPU):
-    """Composer would move weights and optimizer state to the device, and so undo offloading."""
+    """Composer's GPU device, except that it leaves weights and optimizer state in place, so that offloading holds."""
+
+    def tensor_to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Through pinned memory, because the driver may wait for the device before it copies from pageable memory."""
+        return super().tensor_to_device(tensor.pin_memory() if tensor.is_cpu else tensor)
 
     def module_to_device(self, module: Any) -> Any:
         return module if isinstance(module, LanguageModel) else super().module_to_device(module)
@@ -67,18 +71,18 @@ def core_callbacks(setup: Setup, model: LanguageModel, weights: Weights, status:
     byte_lengths[: setup.data.tokenizer.vocab_size] = torch.from_numpy(setup.data.tokenizer.byte_lengths())
     callbacks = [
         StepSeed(config.seed, layout.ranks.rank),
-        StepSplit(model.net, weights.optimizer, layout),
         DeferredSync(model.net) if config.parallelism.defer_gradient_sync else None,
         Stability(model.net, chosen.stability.batch_interval, status, layout.ranks) if chosen.stability else None,
-        Gradients(status, config.optimizer.clip_norm),
-        LossScaler(status) if setup.machine.precision == "amp_fp16" else None,
-        NanGuard(chosen.nan_guard, status) if chosen.nan_guard else None,
         LoadBalancing(model.net, chosen.load_balancing, status, config.parallelism.tensor_degree)
         if config.model.moe
         else None,
+        Gradients(status, config.optimizer.clip_norm),
+        LossScaler(status) if setup.machine.precision == "amp_fp16" else None,
+        NanGuard(chosen.nan_guard, status) if chosen.nan_guard else None,
         Averaging(weights, model, status, layout.ranks),
         GarbageCollection(chosen.garbage_collection.batch_interval) if chosen.garbage_collection else None,
-        Throughput(model.net.flops_per_token(), setup.peak_flops, setup.data.train.epoch_rows, layout.device),
+        StepSplit(model.net, weights.optimizer, layout, status),
+        Throughput(status, model.net.flops_per_token(), setup.peak_flops, setup.data.train.epoch_rows, layout.device),
         Validation(status, layout, byte_lengths.to(layout.device)),
     ]
     return [callback for callback in callbacks if callback is not None]
@@ -130,7 +134,7 @@ def assemble(
     compat.keep_compile_cache()
     gpu = layout.device.type == "cuda"
     with contextlib.nullcontext() if algorithms else compat.without_algorithm_passes():
-        return Trainer(
+        trainer = Trainer(
             run_name=config.run_name,
             seed=config.seed % 2**31,
             model=model,
@@ -151,6 +155,8 @@ def assemble(
             loggers=[*loggers, *(callback for callback in callbacks if isinstance(callback, LoggerDestination))],
             progress_bar=False,
         )
+    compat.remove_composer_waits(trainer, layout.ranks)
+    return trainer
 
 
 def _spec(loader: Any, layout: Layout, **options: Any) -> DataSpec:

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from llm import compat
 from llm.config.parallel import ParallelConfig
 from llm.parallel.ranks import NO_TIMEOUT, Ranks
 
@@ -59,10 +61,21 @@ def join(config: ParallelConfig, device: torch.device) -> Layout:
         os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1", LOCAL_RANK=os.environ.get("LOCAL_RANK", "0"))
     os.environ.setdefault("NODE_RANK", os.environ.get("GROUP_RANK", "0"))
     if not dist.is_initialized():
-        alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if world == 1 else {}
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=NO_TIMEOUT, **alone)  # type: ignore[arg-type]
+        _init_process_group(device, world)
     replicas, shards = config.degrees(world, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
     return arrange(config, device, replicas, shards, Ranks())
+
+
+def _init_process_group(device: torch.device, world: int) -> None:
+    options: dict[str, Any] = {"timeout": NO_TIMEOUT}
+    if world == 1:
+        options.update(store=dist.HashStore(), rank=0, world_size=1)
+    if device.type == "cuda":
+        compat.use_blocking_nccl_calls()
+        # Without `device_id`, a barrier guesses this rank's GPU, and a wrong guess hangs.
+        dist.init_process_group("nccl", device_id=device, **options)
+    else:
+        dist.init_process_group("gloo", **options)
 
 
 def arrange(config: ParallelConfig, device: torch.device, replicas: int, shards: int, ranks: Ranks) -> Layout:

@@ -1,9 +1,14 @@
 """Each patch in llm/compat.py is shown to be needed. When one of these fails, its patch can go."""
 
+import gc
+import hashlib
+import inspect
 import os
 import sys
 import uuid
+import weakref
 from importlib.metadata import version
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +16,8 @@ import torch
 import torch.distributed as dist
 
 from llm import compat
+from llm.config.parallel import ParallelConfig
+from llm.parallel import mesh
 from tests.harness import Launch
 
 
@@ -52,6 +59,55 @@ def order_no_algorithms():
 
 def test_composer_imports_every_algorithm_to_order_none(tmp_path):
     Launch(tmp_path, order_no_algorithms, ()).expect()
+
+
+@pytest.mark.parametrize(
+    ("method", "digest"),
+    [
+        ("_accumulate_time_across_ranks", "a7a8ddb3e21b"),
+        ("_train_loop", "1dffbf6b9c51"),
+        ("_train_batch", "787aff3a7f53"),
+        ("_train_microbatches", "3ee43a3fb726"),
+        ("_train_microbatch", "4b840744cb17"),
+        ("_iter_dataloader", "970ae649c7dc"),
+    ],
+)
+def test_the_trainer_methods_that_we_replace_or_rely_on_are_unchanged(method, digest):
+    """If one has changed, carry the change into `remove_composer_waits`. test_device_waits.py shows the need for it."""
+    from composer import Trainer
+
+    assert hashlib.sha256(inspect.getsource(getattr(Trainer, method)).encode()).hexdigest()[:12] == digest
+
+
+def close_an_engine():
+    from composer import Engine
+
+    state = mock.Mock(callbacks=[], algorithms=[])
+    Engine(state, mock.Mock()).close()
+    reference = weakref.ref(state)
+    del state
+    gc.collect()
+    assert reference() is not None
+    compat.forget_closed_trainers()
+    gc.collect()
+    assert reference() is None
+
+
+def test_composer_keeps_the_state_of_a_closed_trainer(tmp_path):
+    Launch(tmp_path, close_an_engine, ()).expect()
+
+
+def test_nccl_is_given_its_device_and_stays_in_blocking_mode():
+    """The hang that this avoids needs several GPUs, so only what torch is told is checked."""
+    device = torch.device("cuda", 3)
+    with (
+        mock.patch.dict(os.environ, {"WORLD_SIZE": "1"}, clear=True),
+        mock.patch.object(mesh, "dist", **{"is_initialized.return_value": False}) as distributed,
+        mock.patch.object(mesh, "arrange"),
+    ):
+        mesh.join(ParallelConfig(), device)
+        assert os.environ["TORCH_NCCL_USE_COMM_NONBLOCKING"] == "0"
+    assert distributed.init_process_group.call_args.kwargs["device_id"] == device
 
 
 def import_torchao():

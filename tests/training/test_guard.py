@@ -1,13 +1,17 @@
+import gc
 import json
 import random
+import weakref
 from types import SimpleNamespace
 
 import pytest
+from composer import Callback
 
 from benchmarks import audit
 from callbacks.loss_scaler import LossScaler
 from callbacks.nan_guard import Diverged, NanGuard
 from llm.config.callbacks import NanGuardConfig
+from llm.parallel.local import local
 from llm.step import StepStatus
 from tests.harness import ADAM, FSDP, assert_identical, prepare
 from tests.hooks import At, Poison, RecordRows, infinite_gradient, infinite_weight, stop_after
@@ -90,6 +94,82 @@ def test_the_scalers_own_overflows_do_not_count(new_run):
     assert "skipped" not in run.output and "Rolling" not in run.output
     assert run.metrics("loss/eval")[20] < run.metrics("loss/eval")[3] - 1
     assert 0.5 < run.metrics("grad_norm")[20] < 10
+
+
+class GrowEveryThirdStep(Callback):
+    def init(self, state, logger):
+        scaler = next(callback for callback in state.callbacks if isinstance(callback, LossScaler))
+        scaler.scale = 4.0
+        scaler.growth_interval = 3
+
+
+def test_the_loss_scale_grows_and_resumes_with_its_count_of_good_steps(new_run):
+    settings = ("precision=amp_fp16", "max_duration=7ba")
+    run = new_run(*settings).train(hooks=[GrowEveryThirdStep()])
+    assert list(run.metrics("loss_scale").values()) == [4, 4, 4, 8, 8, 8, 16]
+
+    # Stopped after one growth, and one step towards the next.
+    resumed = new_run(*settings).train(hooks=[GrowEveryThirdStep(), *stop_after(4)], code=75)
+    assert resumed.saved_steps()[-1] == 4
+    resumed.train(hooks=[GrowEveryThirdStep()])
+    assert resumed.metrics("loss_scale") == run.metrics("loss_scale")
+    assert_identical(resumed, run)
+
+
+def test_the_loss_scale_doubles_after_2000_good_steps_counted_from_the_last_overflow():
+    scaler = LossScaler(StepStatus())
+    state = SimpleNamespace(optimizers=[SimpleNamespace(zero_grad=lambda set_to_none: None)])
+    logger = SimpleNamespace(log_metrics=lambda metrics: None)
+
+    def scale_after(grad_norms):
+        for norm in grad_norms:
+            scaler.status.grad_norm = norm
+            scaler.after_train_batch(state, logger)
+        return scaler.scale
+
+    assert scale_after([1.0] * 1999) == 2**16
+    assert scale_after([float("inf")]) == 2**15
+    assert scale_after([1.0] * 1999) == 2**15
+    assert scale_after([1.0]) == 2**16
+
+
+class ReportSurvivors(Callback):
+    """Prints what is left of the last attempt at the moment when the next one builds its model."""
+
+    def batch_end(self, state, logger):
+        from dalsegno.setup import Setup
+
+        if state.timestamp.batch != 2 or hasattr(ReportSurvivors, "watching"):
+            return
+        ReportSurvivors.watching = True
+        optimizer = state.optimizers[0]
+        watched = {"model": state.model, "optimizer": optimizer}
+        for name, parameter in state.model.named_parameters():
+            watched[name] = local(parameter).untyped_storage()
+            for key, value in optimizer.state[parameter].items():
+                watched[f"{name}/{key}"] = local(value).untyped_storage()
+        references = {name: weakref.ref(value) for name, value in watched.items()}
+        del watched, parameter, value
+        gc.collect()
+        assert all(reference() is not None for reference in references.values())
+        build_model = Setup.build_model
+
+        def report_and_build(setup):
+            print("survivors:", [name for name, reference in references.items() if reference() is not None], flush=True)
+            return build_model(setup)
+
+        Setup.build_model = report_and_build
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [(2, ADAM), (2, (FSDP, "optimizer={name: muon}", "callbacks.averaging={a: {}}"))],
+    ids=["ddp", "fsdp"],
+)
+def test_a_roll_back_frees_the_old_model_and_optimizer_before_it_builds_new_ones(new_run, ranks, settings):
+    run = new_run(*settings).train(ranks=ranks, hooks=[Poison(batches(3, 4, 5)), ReportSurvivors()])
+    assert "Rolling back to before step 3" in run.output
+    assert [line for line in run.output.splitlines() if line.startswith("survivors")] == ["survivors: []"] * ranks
 
 
 def test_state_that_is_not_finite_is_never_saved(new_run):

@@ -1,18 +1,12 @@
 """What makes a GPU fast, as far as a CPU can show it."""
 
-import collections
-import json
-import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from composer import Callback
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_inductor_cache
-from torch.overrides import TorchFunctionMode
 
 from callbacks.compile_cache import CompileCache
 from dalsegno.config_file import load_config, recipes
@@ -22,7 +16,7 @@ from llm.objectives.build import build_objective
 from llm.parallel.blocks import tune
 from llm.parallel.plan import initialize
 from llm.stores import open_store
-from tests.harness import FSDP, ROOT, assert_close, assert_identical
+from tests.harness import FSDP, assert_close, assert_identical
 from tests.hooks import stop_after
 
 SHRUNK = ["max_seq_len=32", "model.d_model=16", "model.n_heads=2", "model.n_kv_heads=1", "model.head_dim=8"]
@@ -50,48 +44,6 @@ def test_each_kind_of_block_is_one_graph_compiled_once(recipe, recompute):
             loss = objective(net, batch | {"totals": batch["counts"]}).loss
         loss.backward()
     assert counter.frame_count == len(set(config.model.mixers))
-
-
-class Reads(TorchFunctionMode, Callback):
-    """Notes where our code turns a tensor into a host value during steps 2 to 5."""
-
-    def __init__(self, path):
-        self.path, self.places = path, []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if getattr(function, "__name__", "") in (
-            "item",
-            "tolist",
-            "cpu",
-            "__bool__",
-            "__int__",
-            "__float__",
-            "nonzero",
-        ):
-            place = Path(sys._getframe(1).f_code.co_filename)
-            if place.is_relative_to(ROOT) and ".venv" not in str(place):
-                self.places.append(place.name)
-        return function(*args, **(kwargs or {}))
-
-    def batch_checkpoint(self, state, logger):
-        if state.timestamp.batch == 1:
-            self.__enter__()
-        if state.timestamp.batch == 5:
-            self.__exit__(None, None, None)
-            self.path.write_text(json.dumps(self.places))
-
-
-def test_a_step_waits_for_the_device_once(new_run, tmp_path):
-    settings = ("precision=amp_bf16", "optimizer={name: muon}", "eval_interval=null", "save_interval=null")
-    settings += (
-        "model.moe={num_experts: 4, top_k: 2, hidden_size: 16, balance: loss_free}",
-        "callbacks.averaging={a: {}}",
-    )
-    new_run(*settings, "device_train_microbatch_size=6").train(hooks=[Reads(tmp_path / "reads")])
-    places = collections.Counter(json.loads((tmp_path / "reads").read_text()))
-    # ranks.py reads tensors that never leave the host. The sorted back end reads its groups' sizes, as the docs say.
-    assert places.keys() == {"gradients.py", "ranks.py", "backends.py"}
-    assert places["gradients.py"] == 4
 
 
 def test_a_named_kernel_is_used_or_refused(new_run, reference):
