@@ -45,11 +45,18 @@ def train(config: RunConfig, stop: StopRequest, callbacks: Callable[[], Sequence
             code = _run_attempt(setup, location, stop, watchdog, callbacks(), first)
             first = False
             if code is None:
-                # The next attempt needs the memory of this one's model and optimizer.
-                compat.forget_closed_trainers()
-                gc.collect()
+                _free_last_attempt()
         ranks.gather(None)  # the first exit starts the launcher's countdown, so all leave together
         return code
+
+
+def _free_last_attempt() -> None:
+    """Free the model and optimizer of an attempt that was rolled back. The next attempt needs their memory."""
+    compat.forget_closed_trainers()
+    # The last step's autograd graph holds FSDP's hooks, and through them the weights, by references that Python's
+    # collector cannot see. So one pass frees the graph, and only a second can free the weights.
+    gc.collect()
+    gc.collect()
 
 
 def _run_attempt(

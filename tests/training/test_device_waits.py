@@ -64,7 +64,7 @@ class DataDependentOps(TorchDispatchMode):
 
 
 class Waits(Callback):
-    """Writes down the file of each wait, for each step, and every event of the run."""
+    """Writes down the file of each wait, for each step, with every event of the run and its last timestamp."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -109,7 +109,13 @@ class Waits(Callback):
         elif event == Event.FIT_END:
             for mode in reversed(self.modes):
                 mode.__exit__(None, None, None)
-            (self.folder / f"waits-{rank()}.json").write_text(json.dumps({"steps": self.steps, "events": self.events}))
+            seen = {
+                "steps": self.steps,
+                "events": self.events,
+                "counts": [int(state.timestamp.sample), int(state.timestamp.token)],
+                "seconds": state.timestamp.total_wct.total_seconds(),
+            }
+            (self.folder / f"waits-{rank()}.json").write_text(json.dumps(seen))
 
 
 def watch(run, *hooks, ranks=1):
@@ -152,28 +158,22 @@ class StockComposer(Callback):
 
 @pytest.mark.parametrize("layout", [(), (FSDP,)], ids=["ddp", "fsdp"])
 def test_composers_waits_are_gone_and_all_else_is_as_in_stock_composer(new_run, layout):
-    settings = (*layout, MICROBATCHES, "objective.z_loss=0.01", "precision=amp_bf16")
+    settings = (*layout, MICROBATCHES, "objective.z_loss=0.01", "precision=amp_bf16", "max_duration=7ba")
     run = new_run(*settings)
     stock = new_run(*settings)
-    for ours, theirs in zip(watch(run, ranks=2), watch(stock, StockComposer(), ranks=2), strict=True):
-        assert ours.steps == [ONE_WAIT] * 6
+    by_rank = watch(run, ranks=2)
+    assert by_rank[0].seconds == by_rank[1].seconds > 0
+    for ours, theirs in zip(by_rank, watch(stock, StockComposer(), ranks=2), strict=True):
+        assert ours.steps == [ONE_WAIT] * 7
         assert min(step.count("trainer/trainer.py") for step in theirs.steps) >= 7
         assert ours.events == theirs.events
         assert "epoch_end" in ours.events
+        assert ours.counts == theirs.counts == [7 * 12, run.metrics("tokens")[7]]
     assert_identical(run, stock)
     for row, stock_row in zip(run.metrics(), stock.metrics(), strict=True):
         assert row.keys() == stock_row.keys()
         for key in row:
             assert key.startswith(("time/", "throughput/", "memory/")) or row[key] == stock_row[key], key
-    timestamps = [final_timestamp(own) for own in (run, stock)]
-    assert timestamps[0]["sample"] == timestamps[1]["sample"] == 72
-    assert timestamps[0]["token"] == timestamps[1]["token"] == run.metrics("tokens")[6]
-    assert timestamps[0]["seconds"] > 0
-
-
-def final_timestamp(run):
-    (text,) = [content for name, content in run.files().items() if name.endswith("state.json")]
-    return json.loads(text)["timestamp"]
 
 
 @pytest.mark.parametrize(
