@@ -15,11 +15,12 @@ class Validation(Callback):
     def __init__(self, status: StepStatus, layout: Layout, byte_lengths: torch.Tensor) -> None:
         self.status, self.layout, self.byte_lengths = status, layout, byte_lengths
         self._sums: dict[str, torch.Tensor] = {}
-        self._started = 0.0
+        self._started: float | None = None
 
-    def eval_before_all(self, state: State, logger: Logger) -> None:
-        finish_queued_work()
-        self._started = time.perf_counter()
+    def eval_start(self, state: State, logger: Logger) -> None:
+        if self._started is None:  # the first of the validation sets
+            finish_queued_work()
+            self._started = time.perf_counter()
 
     def eval_after_forward(self, state: State, logger: Logger) -> None:
         sums = batch_totals(state.outputs, state.batch, self.byte_lengths)
@@ -40,7 +41,8 @@ class Validation(Callback):
             for metric, value in Totals(*self.layout.sum(sums.tolist())).metrics().items()
         }
         self.status.validated_step, self.status.val_loss = int(state.timestamp.batch), metrics.get("loss/eval")
+        assert self._started is not None
         logger.log_metrics(metrics | {"time/validation": time.perf_counter() - self._started})
+        self._started = None
 
-    eval_standalone_start = eval_before_all
     eval_standalone_end = eval_after_all

@@ -79,11 +79,11 @@ def core_callbacks(setup: Setup, model: LanguageModel, weights: Weights, status:
         Gradients(status, config.optimizer.clip_norm),
         LossScaler(status) if setup.machine.precision == "amp_fp16" else None,
         NanGuard(chosen.nan_guard, status) if chosen.nan_guard else None,
+        Validation(status, layout, byte_lengths.to(layout.device)),
         Averaging(weights, model, status, layout.ranks),
         GarbageCollection(chosen.garbage_collection.batch_interval) if chosen.garbage_collection else None,
         StepSplit(model.net, weights.optimizer, layout, status),
         Throughput(status, model.net.flops_per_token(), setup.peak_flops, setup.data.train.epoch_rows, layout.device),
-        Validation(status, layout, byte_lengths.to(layout.device)),
     ]
     return [callback for callback in callbacks if callback is not None]
 
