@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from benchmarks.servers import BUCKET, CREDENTIALS, Gate, s3_server
-from tests.harness import Run, prepare
+from tests.harness import FORKS, PRELOADED, Run, prepare
+from tests.rehearsal import driver, gpu_tests
 
 # No test may reach a real store: without a server of its own, it meets a closed port on loopback.
 os.environ.update(CREDENTIALS, AWS_ENDPOINT_URL="http://127.0.0.1:1", OMP_NUM_THREADS="1")
@@ -17,11 +18,22 @@ os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_VEC_ISA_OK="0
 for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
     os.environ.pop(name, None)
 torch.set_num_threads(1)
+ON_STAND_IN = driver.is_loaded()
+if ON_STAND_IN:
+    FORKS.set_forkserver_preload(["tests.rehearsal.preload", *PRELOADED])
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("rehearsal") and not ON_STAND_IN:
+        pytest.skip("`make rehearse` runs it, on the stand-in driver")
+
+
+@pytest.fixture(autouse=True)
+def _numbers_on_the_stand_in(request, monkeypatch):
+    if ON_STAND_IN and request.node.get_closest_marker("gpu"):
+        gpu_tests.ignore_numbers(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

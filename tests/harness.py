@@ -22,7 +22,8 @@ from llm.stores import open_store
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared/data"
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["dalsegno.run", "tests.hooks", "tests.harness", "torch._dynamo", "tests.frozen"])
+PRELOADED = ["dalsegno.run", "tests.hooks", "tests.harness", "torch._dynamo", "tests.frozen"]
+FORKS.set_forkserver_preload(PRELOADED)
 BASE = {
     "max_seq_len": 16,
     "max_duration": "6ba",

@@ -14,6 +14,7 @@ def main():
     parser.add_argument("config", help="a YAML file, or the name of a shipped recipe")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--ranks", type=int, default=1, help="play rank 0 of this many")
+    parser.add_argument("--win", action="append", default=[], metavar="KERNEL", help="let it win its start-up race")
     parser.add_argument("--out", help="a new folder for the run and for phases.json, which names every kernel")
     arguments = parser.parse_intermixed_args()
     if not driver.is_loaded():
@@ -26,7 +27,8 @@ def main():
 
     def run():
         with tempfile.TemporaryDirectory(prefix="rehearsal-") as temporary:
-            return rehearse(arguments.config, arguments.overrides, arguments.ranks, Path(arguments.out or temporary))
+            folder = Path(arguments.out or temporary)
+            return rehearse(arguments.config, arguments.overrides, arguments.ranks, folder, arguments.win)
 
     rank.run_and_exit(run)
 

@@ -13,14 +13,16 @@ from tests.rehearsal.recorder import Recorder
 MICROBATCHES = 2  # in a step, on each rank
 
 
-def rehearse(source, overrides, ranks, folder):
+def rehearse(source, overrides, ranks, folder, winners=()):
     """Train in `folder`, write the phases to `phases.json` there, and return the run's exit code.
 
+    `winners` names the kernels that win the start-up races; otherwise the first candidates do.
     This patches the process for good, so each rehearsal needs its own.
     """
     folder.mkdir(parents=True, exist_ok=True)
     os.environ["DALSEGNO_CACHE"] = str(folder / "cache")
     values.install()
+    values.rig_races(winners)
     values.save_first_rows_only()
     peers.play_rank_zero_of(ranks)
     messages.start("stdout", quiet=False)

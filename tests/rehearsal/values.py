@@ -1,5 +1,6 @@
 """Patches for the few places where a run depends on what the device computes. On the stand-in, that reads as zero."""
 
+import functools
 import math
 import types
 
@@ -9,8 +10,10 @@ from composer import Trainer
 from callbacks import gradients
 from callbacks.load_balancing import LoadBalancing
 from llm.checkpoint import saver
+from llm.kernels import race
 
 
+@functools.cache
 def install():
     # Inductor folds constants by computing them on the device, which would turn a mask's -inf into zero.
     torch._inductor.config.joint_graph_constant_folding = False
@@ -50,10 +53,6 @@ def _give_experts_a_load():
 
 def _accept_every_kernel():
     """The race still runs each kernel and its comparison, and a result of the wrong shape still fails."""
-    try:
-        from llm.kernels import race
-    except ImportError:
-        return
     agrees = race.agrees
 
     def compare_and_accept(actual, expected):
@@ -61,6 +60,17 @@ def _accept_every_kernel():
         return [x.shape for x in actual] == [x.shape for x in expected]
 
     race.agrees = compare_and_accept
+
+
+def rig_races(winners):
+    """Let the named kernels win the start-up races. Left alone, the host's overhead would decide."""
+    run = race._run
+
+    def run_with_a_fixed_time(name, *arguments):
+        result = run(name, *arguments)
+        return result if result.fault else result._replace(seconds=1.0 if name in winners else 2.0)
+
+    race._run = run_with_a_fixed_time
 
 
 def save_first_rows_only():

@@ -1,0 +1,76 @@
+"""Every GPU recipe, and the options that change what runs on the device, on the stand-in driver."""
+
+import importlib.util
+import re
+
+import pytest
+
+from dalsegno.config_file import recipes
+from tests.rehearsal.verdict import rehearsed
+
+pytestmark = pytest.mark.rehearsal
+needs_current_torch = pytest.mark.skipif(
+    importlib.util.find_spec("torch.nn.attention.varlen") is None,
+    reason="needs variable-length flash attention and grouped matmuls",
+)
+
+GPU_RECIPES = sorted(name for name in recipes() if not name.startswith("tiny"))
+KERNEL_NAMES = {
+    "flash": r"flash_(fwd|bwd)",
+    "cudnn": r"^cudnn$",
+    "flex": r"^triton_tem_",
+    "triton": r"^cross_entropy_kernel$",
+}
+
+
+def kernels_in(step):
+    """Which of the competing kernels the step launched."""
+    return {name for name, pattern in KERNEL_NAMES.items() if any(re.search(pattern, own) for own in step["kernels"])}
+
+
+@needs_current_torch
+@pytest.mark.parametrize(("ranks", "attention", "loss"), [(1, "flash", "triton"), (8, "cudnn", "compiled")])
+@pytest.mark.parametrize("recipe", GPU_RECIPES)
+def test_a_recipe_runs_the_kernels_that_won_its_races(tmp_path, recipe, ranks, attention, loss):
+    step = rehearsed(tmp_path, recipe, ranks=ranks, winners=(attention, loss))["step 2"]
+    if recipe == "stu-2.7b":
+        attention = "flex"  # no other kernel has ALiBi and a soft cap
+        assert step["kernels"]["cufft"]
+    assert kernels_in(step) == {attention, loss} - {"compiled"}
+
+
+def test_the_named_kernel_runs_although_another_is_in_the_compile_cache(tmp_path):
+    """On torch 2.7, cuDNN's output has other strides than the compiler expects, and the cache ignores preferences."""
+    for kernel in ("flash", "cudnn"):
+        step = rehearsed(tmp_path / kernel, "1b", f"attention_kernel={kernel}", "loss_kernel=triton")["step 2"]
+        assert kernels_in(step) == {kernel, "triton"}
+
+
+@needs_current_torch
+@pytest.mark.parametrize("kernel", ["flash", "flex"])
+def test_document_masking(tmp_path, kernel):
+    step = rehearsed(tmp_path, "1b", "data.document_masking=true", winners=[kernel])["step 2"]
+    assert kernels_in(step) == {kernel, "triton"}
+
+
+@needs_current_torch
+@pytest.mark.parametrize("scaling", ["tensorwise", "rowwise"])
+def test_float8(tmp_path, scaling):
+    step = rehearsed(tmp_path, "1b", f"float8={scaling}", ranks=8)["step 2"]
+    assert any("scaled_mm" in name for name in step["kernels"])
+
+
+@needs_current_torch
+@pytest.mark.parametrize(
+    ("recipe", "layout"), [("1b", "tensor_degree=2"), ("moe-1b", "tensor_degree=2"), ("moe-1b", "expert_degree=8")]
+)
+def test_tensor_and_expert_parallelism(tmp_path, recipe, layout):
+    step = rehearsed(tmp_path, recipe, f"parallelism.{layout}", ranks=8)["step 2"]
+    # FSDP alone makes three collectives a layer and microbatch at most, and these layouts add at least four.
+    assert step["collectives"] > (3 + 4) * 2 * step["microbatches"]
+
+
+@needs_current_torch
+def test_experts_take_at_most_twice_the_launches_of_a_dense_model(tmp_path):
+    dense, experts = (rehearsed(tmp_path / recipe, recipe)["step 2"] for recipe in ("1b", "moe-1b"))
+    assert experts["launches"] + experts["matmuls"] <= 2 * (dense["launches"] + dense["matmuls"])

@@ -1,0 +1,76 @@
+"""Run one rehearsal in a process of its own, and say whether it passed."""
+
+import json
+import re
+
+from dalsegno import rank
+from dalsegno.config_file import load_config
+from tests.harness import Launch
+
+# What a run prints when it goes on although something is wrong.
+_WARNINGS = re.compile(r".*(so it is not used|cannot take the mask|[Gg]uessing device|device.* unknown).*")
+
+
+class RehearsalFailed(Exception):
+    """Its message has a line for each fault."""
+
+
+def rehearsed(folder, source, *overrides, ranks=1, winners=(), plant=None):
+    """The phases of a rehearsal that passed, by name. `plant` is called in its process, to put a fault into it."""
+    launch = Launch(folder, _in_own_process, (source, overrides, ranks, folder, winners, plant))
+    (code,) = launch.codes(timeout=1500)
+    print(launch.output)
+    if code != 0:
+        raise RehearsalFailed(f"The run ended with code {code}:\n{launch.output[-4000:]}")
+
+    phases = {phase["name"]: phase for phase in json.loads((folder / "phases.json").read_text())}
+    faults = [match[0] for match in _WARNINGS.finditer(launch.output)]
+    if list(phases) != ["start-up", "step 1", "step 2", "validation", "save"]:
+        raise RehearsalFailed(f"The run's phases were {list(phases)}.")
+    if not list(folder.glob("run/checkpoints/step-2/manifest*")):
+        faults.append("Step 2 was not saved.")
+    config = load_config(source, overrides)
+    faults += _graph_breaks(phases, config)
+    faults += _recompilations(phases, config)
+    faults += _extra_waits(phases["step 2"], config)
+    if faults:
+        raise RehearsalFailed("\n".join(faults))
+    return phases
+
+
+def _in_own_process(source, overrides, ranks, folder, winners, plant):
+    from tests.rehearsal.run import rehearse
+
+    if plant:
+        plant()
+    rank.run_and_exit(lambda: rehearse(source, overrides, ranks, folder, winners))
+
+
+def _graph_breaks(phases, config):
+    """Expert parallelism keeps its exchange of tokens out of the graph on purpose. No other break is allowed."""
+    for phase in phases.values():
+        for reason in phase["graph_breaks"]:
+            if not (config.parallelism.expert_degree > 1 and "_Exchange" in reason):
+                yield f"A graph break in {phase['name']}: {reason}"
+
+
+def _recompilations(phases, config):
+    """The first microbatch compiles one graph for each kind of block, and no later microbatch compiles anything."""
+    spare_block_graphs = len(set(config.model.mixers)) - 1
+    for name in ("step 1", "step 2"):
+        for microbatch, reason in phases[name]["recompilations"]:
+            is_first = name == "step 1" and microbatch == 1
+            is_block = "llm/model/transformer.py" in reason.splitlines()[0]
+            if is_first and is_block and spare_block_graphs:
+                spare_block_graphs -= 1
+            elif is_block or not is_first:
+                yield f"A recompilation in {name}, microbatch {microbatch}: {reason}"
+
+
+def _extra_waits(step, config):
+    """A step waits once. Under expert parallelism, each layer also reads the sizes of each microbatch's exchange."""
+    allowed = 1
+    if config.parallelism.expert_degree > 1:
+        allowed += 2 * step["microbatches"]
+    if sum(step["waits"].values()) > allowed:
+        yield f"Too many waits for the device in a step, where {allowed} may be: {step['waits']}"
