@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 from composer import Callback
 
+from llm.eval.writer import Writer
+
 _DRIVER = ctypes.CDLL(None)
 _COUNTERS = ("launches", "matmuls", "collectives")
 _TORCH = str(Path(torch.__file__).parent) + os.sep
@@ -19,7 +21,7 @@ _ROOTS = (str(Path(torch.__file__).parents[1]), str(Path(__file__).parents[2]))
 
 @dataclasses.dataclass
 class Phase:
-    """The start-up, one step, the validation or the save."""
+    """The start-up, one step, the samples, the validation or the save."""
 
     name: str
     launches: int = 0  # every kernel but cuBLAS's, which are the matmuls
@@ -54,11 +56,10 @@ class Recorder(Callback):
             ctypes.c_void_p.in_dll(_DRIVER, name).value = ctypes.cast(hook, ctypes.c_void_p).value
         torch._logging.set_logs(recompiles=True)
         logging.getLogger("torch._dynamo.guards.__recompiles").addFilter(self._note_recompilation)
+        self._split_off_samples()
 
     def before_dataloader(self, state, logger):
-        name = f"step {int(state.timestamp.batch) + 1}"
-        if self.phases[-1].name != name:  # at the end of an epoch, a step asks twice
-            self.begin(name)
+        self.begin(f"step {int(state.timestamp.batch) + 1}")
 
     def before_forward(self, state, logger):
         self.phases[-1].microbatches += 1
@@ -70,8 +71,9 @@ class Recorder(Callback):
         self.begin("save")
 
     def begin(self, name):
-        self.finish()
-        self.phases.append(Phase(name))
+        if self.phases[-1].name != name:
+            self.finish()
+            self.phases.append(Phase(name))
 
     def finish(self):
         """Move the driver's and the compiler's counts to the present phase."""
@@ -81,6 +83,15 @@ class Recorder(Callback):
             setattr(phase, name, counter.value)
             counter.value = 0
         phase.graph_breaks += torch._dynamo.utils.counters.pop("graph_break", {})
+
+    def _split_off_samples(self):
+        sample = Writer.sample
+
+        def sample_in_its_own_phase(*arguments, **options):
+            self.begin("samples")
+            return sample(*arguments, **options)
+
+        Writer.sample = sample_in_its_own_phase
 
     def _note_launch(self, kernel):
         self.phases[-1].kernels[kernel.decode()] += 1

@@ -23,6 +23,7 @@ def rehearse(source, overrides, ranks, folder, winners=()):
     os.environ["DALSEGNO_CACHE"] = str(folder / "cache")
     values.install()
     values.rig_races(winners)
+    values.skip_large_draws()
     values.save_first_rows_only()
     peers.play_rank_zero_of(ranks)
     messages.start("stdout", quiet=False)
@@ -55,6 +56,7 @@ def _cuts(config, ranks, folder):
         f"save_folder={folder / 'run'}",
         f"data.path={text}",
         "data.made_from=null",
+        "data.shuffle=false",  # the last sequence is padded, and flow matching compiles a second graph for that
         "data.prepare={tokenizer: bytes, val_fraction: 0.3}",
     ]
     if config.callbacks.sampling:

@@ -1,16 +1,20 @@
 """Patches for the few places where a run depends on what the device computes. On the stand-in, that reads as zero."""
 
 import functools
+import itertools
 import math
 import types
+from unittest import mock
 
 import torch._inductor.config
 from composer import Trainer
+from torch._inductor.runtime import triton_heuristics
 
 from callbacks import gradients
 from callbacks.load_balancing import LoadBalancing
 from llm.checkpoint import saver
 from llm.kernels import race
+from llm.parallel import experts
 
 
 @functools.cache
@@ -18,10 +22,11 @@ def install():
     # Inductor folds constants by computing them on the device, which would turn a mask's -inf into zero.
     torch._inductor.config.joint_graph_constant_folding = False
     # No timing means anything here, so one variant of each kernel is enough.
-    torch._inductor.config.triton.autotune_pointwise = False
+    triton_heuristics.unique_configs = lambda configs: configs[:1]
     _end_loaders_on_the_host()
     _give_gradients_a_norm()
     _give_experts_a_load()
+    _route_tokens_to_every_rank()
     _accept_every_kernel()
 
 
@@ -51,6 +56,28 @@ def _give_experts_a_load():
     LoadBalancing._report = lambda self, sums, *rest: report(self, sums + 1, *rest)
 
 
+def _route_tokens_to_every_rank():
+    """Expert parallelism reads how many tokens travel. Each rank gets an equal share, and another total each time."""
+    exchange = experts._Exchange.__call__
+    surplus = itertools.count()
+
+    @torch.compiler.disable
+    def _Exchange_with_counts(self, x, weights, choices, *rest):
+        def counts(copy):
+            outgoing, incoming = values = wait(copy)
+            share, remainder = divmod(choices.numel(), outgoing.numel())
+            values.fill_(share)
+            outgoing[0, 0] += remainder
+            incoming[0, 0] += next(surplus)
+            return values
+
+        with mock.patch.object(experts._HostCopy, "wait", counts):
+            return exchange(self, x, weights, choices, *rest)
+
+    wait = experts._HostCopy.wait
+    experts._Exchange.__call__ = _Exchange_with_counts
+
+
 def _accept_every_kernel():
     """The race still runs each kernel and its comparison, and a result of the wrong shape still fails."""
     agrees = race.agrees
@@ -71,6 +98,16 @@ def rig_races(winners):
         return result if result.fault else result._replace(seconds=1.0 if name in winners else 2.0)
 
     race._run = run_with_a_fixed_time
+
+
+def skip_large_draws():
+    """Weights that are drawn on the host never arrive on the stand-in, and a billion of them take ten seconds."""
+    normal = torch.Tensor.normal_
+
+    def unless_large(tensor, *arguments, **options):
+        return tensor if tensor.is_cpu and tensor.numel() > 2**16 else normal(tensor, *arguments, **options)
+
+    torch.Tensor.normal_ = unless_large
 
 
 def save_first_rows_only():

@@ -25,7 +25,7 @@ def rehearsed(folder, source, *overrides, ranks=1, winners=(), plant=None):
 
     phases = {phase["name"]: phase for phase in json.loads((folder / "phases.json").read_text())}
     faults = [match[0] for match in _WARNINGS.finditer(launch.output)]
-    if list(phases) != ["start-up", "step 1", "step 2", "validation", "save"]:
+    if [name for name in phases if name != "samples"] != ["start-up", "step 1", "step 2", "validation", "save"]:
         raise RehearsalFailed(f"The run's phases were {list(phases)}.")
     if not list(folder.glob("run/checkpoints/step-2/manifest*")):
         faults.append("Step 2 was not saved.")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -83,7 +84,7 @@ def test_a_stopped_run_with_dropout_ends_bitwise_equal(new_run, ranks, layout):
 @pytest.mark.parametrize("layout", [(), (FSDP,)], ids=str)
 def test_the_tuned_gpu_path_follows_the_cpu_and_resumes_bitwise(new_run, reference, layout):
     tuned = new_run(*UNCLIPPED, *layout, "device=gpu").train()
-    assert "amp_bf16, compiled" in tuned.output
+    assert re.search(r"amp_bf16, (flash|cudnn) attention, (Triton loss, )?compiled", tuned.output), tuned.output
     assert tuned.metrics("loss/train/total") == pytest.approx(
         reference(*UNCLIPPED).metrics("loss/train/total"), rel=0.02
     )
