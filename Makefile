@@ -9,7 +9,7 @@ BIN := .venv/bin
 UV_INSTALL := $(UV) pip install --quiet --compile-bytecode --editable ".[dev]"
 UV_COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate
 
-.PHONY: install demo test lint test-pinned test-current constraints
+.PHONY: install demo test rehearse lint test-pinned test-current constraints
 
 install: .venv/.installed
 
@@ -24,6 +24,11 @@ test-current: test
 
 test-pinned: install .venv-pinned/.installed
 	DALSEGNO_OTHER_LANE=$(abspath $(BIN)/python) .venv-pinned/bin/pytest $(PYTEST_ARGS) $(PINNED_TESTS)
+
+# The CUDA path on a stand-in driver: see docs/rehearsal.md.
+rehearse: install .venv-pinned/.installed
+	$(BIN)/python -m tests.rehearsal.driver -m pytest $(PYTEST_ARGS) -m "rehearsal or gpu"
+	.venv-pinned/bin/python -m tests.rehearsal.driver -m pytest tests/rehearsal/test_recipes.py
 
 lint: install
 	$(BIN)/ruff check .
