@@ -8,13 +8,13 @@ import typer
 from typer import Option
 
 from dalsegno import __version__, messages
-from dalsegno.commands import data, models, report, training
+from dalsegno.commands import data, doctor, models, report, training
 from llm.credentials import redact
 from llm.errors import RunError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 COMMANDS: list[Any] = [training.train, training.plan, data.prepare, data.merge, *models.COMMANDS, *report.COMMANDS]
-for command in (*COMMANDS, data.inspect):
+for command in (*COMMANDS, data.inspect, doctor.doctor):
     app.command()(command)
 
 

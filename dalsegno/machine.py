@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import logging
 import os
 import platform
 import shutil
@@ -11,10 +12,12 @@ import psutil
 import torch
 
 from dalsegno.config import SELECTIVE_BREAKS, RunConfig
+from dalsegno.launcher import visible_gpus
 from llm.data.prepare import usable_cores
 from llm.errors import UserError
 from llm.hardware import check_torch_supports
 
+log = logging.getLogger("dalsegno")
 DTYPES = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 
 
@@ -37,7 +40,11 @@ class Machine:
 
 
 def pick_device(wanted: str = "auto") -> torch.device:
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if wanted == "auto" and not torch.cuda.is_available():
+        if visible_gpus():
+            log.warning("Torch cannot use this machine's GPU, so the CPU is used. `dalsegno doctor` names the cure.")
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     if index >= count:

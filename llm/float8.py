@@ -1,18 +1,19 @@
 """Float8 products for the blocks' linear layers, through torchao."""
 
 import torch
+from torch import nn
 
 from llm.errors import UserError
 from llm.model.layers import Linear
-from llm.model.transformer import Transformer
 
 
-def use_float8(net: Transformer, scaling: str, device: torch.device, tensor_degree: int) -> None:
+def use_float8(net: nn.Module, scaling: str, device: torch.device, tensor_degree: int) -> None:
     """Weights, their names and their first values stay as they are. A CPU emulates the rounding."""
     try:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     except ImportError as error:
-        raise UserError(f'float8 needs a torchao made for this torch ({error}): pip install ".[float8]"') from None
+        cure = 'Install dalsegno again the same way, with ".[float8]" in place of ".".'
+        raise UserError(f"float8 needs a torchao made for this torch ({error}). {cure}") from None
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise UserError(f"{torch.cuda.get_device_name(device)} has no float8 products. Set float8=null.")
     chosen = {

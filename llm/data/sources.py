@@ -40,7 +40,7 @@ def find_sources(config: DataConfig, seq_len: int, of_model: Callable[[], Tokeni
     """
     sources = config.named_sources
     paths = dict.fromkeys([*(source.path for source in sources.values()), *(config.validation or {}).values()])
-    prepared = {path: _open(path) for path in paths}
+    prepared = {path: open_prepared(path) for path in paths}
     # Every tokenizer in play, with where it was found. Raw files take the first unless they name their own.
     known = [("data.tokenizer", load_tokenizer(config.tokenizer))] if config.tokenizer else []
     known += [(path, t) for path, found in prepared.items() if found and (t := found[0].tokenizer())]
@@ -55,7 +55,7 @@ def find_sources(config: DataConfig, seq_len: int, of_model: Callable[[], Tokeni
         try:
             found = _prepare_cached(job)
         except NoInput:
-            raise UserError(_missing(path, config, settings, seq_len)) from None
+            raise UserError(missing_data_message(path, config, settings, seq_len)) from None
         known.extend((path, t) for t in [found[0].tokenizer()] if t)
         return found
 
@@ -84,7 +84,7 @@ def find_sources(config: DataConfig, seq_len: int, of_model: Callable[[], Tokeni
     return found
 
 
-def _open(path: str) -> tuple[Split, Split | None] | None:
+def open_prepared(path: str) -> tuple[Split, Split | None] | None:
     return None if path.startswith("hf://") or glob.has_magic(path) else open_dataset(path)
 
 
@@ -101,7 +101,7 @@ def _prepare_cached(job: Job) -> tuple[Split, Split | None]:
     return found
 
 
-def _missing(path: str, config: DataConfig, settings: PrepareConfig, seq_len: int) -> str:
+def missing_data_message(path: str, config: DataConfig, settings: PrepareConfig, seq_len: int) -> str:
     words = ["dalsegno", "prepare", config.made_from or "YOUR_FILES", "--out", path]
     words += ["--tokenizer", settings.tokenizer or config.tokenizer or "TOKENIZER", "--seq-len", str(seq_len)]
     for key, value in settings.model_dump(exclude_defaults=True, exclude={"tokenizer"}).items():

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ import torch
 from streaming import MDSWriter
 
 from callbacks.compile_cache import CompileCache
-from dalsegno.cli import main
+from dalsegno import scoring
 from dalsegno.inspection import inspect
 from dalsegno.models import load_model
 from llm.data.dataset import open_dataset
@@ -20,7 +19,7 @@ from llm.errors import Corrupt, UserError
 from llm.eval.judge import Judge
 from llm.stores import open_store
 from llm.stores.base import checksum
-from tests.harness import ROOT, Launch
+from tests.harness import ROOT, Launch, command
 from tests.hooks import Bomb
 
 EXAMPLES = ROOT / "tests/checkpoint/examples/version-1"
@@ -40,9 +39,9 @@ def edit_json(path, edit):
     path.write_text(json.dumps(content))
 
 
-def run_command(*arguments):
-    sys.argv = ["dalsegno", *map(str, arguments)]
-    main()
+def evaluate(folder, model, data):
+    """One rank of `dalsegno eval`."""
+    return Launch(folder, scoring.main, [scoring.Scoring(model=str(model), data=str(data)).model_dump_json()])
 
 
 @pytest.mark.parametrize(("first", "refusal"), [("pkl", "pickle"), ("bytes", "two columns named 'tokens'")])
@@ -58,10 +57,10 @@ def test_a_column_cannot_hide_behind_another_of_its_name(new_run, tmp_path, firs
 
     edit_json(tmp_path / "data/index.json", hide)
     assert refusal in new_run(f"data.path={folder}", "data.tokenizer=bytes").train(code=2).output
-    for arguments in (["inspect", folder], ["eval", EXAMPLES / "export", "--data", folder]):
-        launch = Launch(tmp_path, run_command, arguments)
-        launch.expect(2)
-        assert refusal in launch.output
+    launch = evaluate(tmp_path, EXAMPLES / "export", folder)
+    launch.expect(2)
+    assert refusal in launch.output
+    assert refusal in command("inspect", folder, code=2).stderr
     assert not marker.exists()
 
 
@@ -143,7 +142,7 @@ def test_the_targets_in_a_checkpoint_are_not_imported(new_run, dataset, tmp_path
     theirs = new_run(f"callbacks.custom={{own: {{target: '{tmp_path}/own.py:Own'}}}}").train()
     marker.unlink()
     assert inspect(theirs.location)["ok"]
-    Launch(tmp_path, run_command, ["eval", theirs.location, "--data", dataset]).expect()
+    evaluate(tmp_path, theirs.location, dataset).expect()
     new_run(f"load_path={theirs.location}", "max_duration=7ba").train()
     assert not marker.exists()
 

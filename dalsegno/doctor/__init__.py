@@ -1,0 +1,1 @@
+"""`dalsegno doctor`: check that this machine is fit for a run, before the run starts."""

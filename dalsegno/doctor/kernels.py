@@ -1,0 +1,144 @@
+"""Check each fast kernel that the run could use against its plain version, forward and backward."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dalsegno.config import RunConfig
+from dalsegno.doctor.check import Failure, Skipped
+from dalsegno.kernel_choice import check_kernels
+from dalsegno.machine import Machine, set_up
+from llm.errors import RunError
+from llm.float8 import use_float8
+from llm.kernels.race import Result, race
+from llm.model.backends import choose_backend
+from llm.model.feed_forward import activate
+from llm.model.layers import Linear
+from llm.model.moe import Experts
+
+_CPU_TOKENS = 128  # a CPU would take minutes over a large model's whole sequence
+_EXPERTS = 8
+# Where the config leaves the vocabulary's size to the data. Both are odd, so that the padding is checked too.
+_GPU_VOCAB_SIZE = 50_257
+_CPU_VOCAB_SIZE = 1_001
+
+
+def check_attention_and_loss(config: RunConfig) -> str:
+    machine = set_up(config)
+    gpu = machine.device.type == "cuda"
+    vocab_size = config.model.vocab_size or (_GPU_VOCAB_SIZE if gpu else _CPU_VOCAB_SIZE)
+    model = config.model.model_copy(update={"vocab_size": vocab_size})
+    config = config.model_copy(update={"model": model, "max_seq_len": _tokens(config, machine)})
+    results = check_kernels(config, machine, rows=2 if gpu else 1)
+    for kind, own in results.items():
+        working = [result.name for result in own if not result.fault]
+        if working and len(working) < len(own):
+            key = "loss_kernel" if kind == "loss" else "attention_kernel"
+            choice = "torch" if kind == "loss" and working[0] != "triton" else working[0]
+            raise Failure(_faults({kind: own}), f"Set {key}={choice}, which agrees.")
+    return _report(results, config.max_seq_len)
+
+
+def check_experts(config: RunConfig) -> str:
+    """The chosen back end, against every expert applied to every token in float32."""
+    moe = config.model.moe
+    if moe is None:
+        raise Skipped("The model has no experts.")
+    machine = set_up(config)
+    device = machine.device
+    name, backend = choose_backend(config.model, device, machine.dtype)
+    generator = torch.Generator(device).manual_seed(0)
+    count = min(moe.num_experts, max(_EXPERTS, moe.top_k + 1))
+    with device:
+        experts = Experts(config.model, count, 0, moe.activation or config.model.activation)
+    experts.backend = backend
+    for matrix in experts.parameters():
+        nn.init.normal_(matrix, std=config.model.d_model**-0.5, generator=generator)
+
+    tokens = _tokens(config, machine)
+    inputs, output_grad = torch.randn(2, tokens, config.model.d_model, generator=generator, device=device)
+    scores = torch.rand(tokens, count, generator=generator, device=device)
+    scores[:, 0] = -1  # so that one expert gets no token, unless every token takes all
+    weights, choices = scores.topk(moe.top_k)
+    weights.requires_grad_()
+
+    def plain(x: Tensor) -> Tensor:
+        gate = None if experts.gate is None else F.linear(x, experts.gate)
+        hidden = activate(experts.activation, F.linear(x, experts.up), gate)
+        share = torch.zeros_like(scores).scatter(1, choices, weights)
+        return (hidden * share.repeat_interleave(experts.size, dim=1)) @ experts.down
+
+    def fast(x: Tensor) -> Tensor:
+        return experts(x, weights, choices)
+
+    results = _compare(name, fast, plain, inputs, output_grad, [weights, *experts.parameters()], machine)
+    return _report({"experts": results}, tokens)
+
+
+def check_float8(config: RunConfig) -> str:
+    """A float8 linear layer of the feed-forward's shape, against one in float32."""
+    if config.float8 is None:
+        raise Skipped("The run does not use float8.")
+    machine = set_up(config)
+    device = machine.device
+    generator = torch.Generator(device).manual_seed(0)
+
+    def exact_in_float8(*shape: int) -> Tensor:
+        """With these values, float8's coarse rounding cannot hide a wrong result."""
+        return torch.randint(-2, 3, shape, generator=generator, device=device).float()
+
+    width = config.model.d_model
+    hidden_size = config.model.ffn_size
+    with device:
+        layers = nn.ModuleDict({"ffn": Linear(width, hidden_size, bias=False, std=0.0)})
+    weight = nn.Parameter(exact_in_float8(hidden_size, width))
+    layers["ffn"].weight = weight
+    use_float8(layers, config.float8, device, config.parallelism.tensor_degree)
+
+    tokens = _tokens(config, machine)
+    tokens += -tokens % 16
+    inputs = exact_in_float8(tokens, width)
+    output_grad = exact_in_float8(tokens, hidden_size)
+    name = config.float8 if device.type == "cuda" else f"emulated {config.float8}"
+    results = _compare(name, layers["ffn"], lambda x: F.linear(x, weight), inputs, output_grad, [weight], machine)
+    return _report({"float8": results}, tokens)
+
+
+def _tokens(config: RunConfig, machine: Machine) -> int:
+    return config.max_seq_len if machine.device.type == "cuda" else min(config.max_seq_len, _CPU_TOKENS)
+
+
+def _compare(
+    name: str,
+    fast: Callable[[Tensor], Tensor],
+    plain: Callable[[Tensor], Tensor],
+    inputs: Tensor,
+    output_grad: Tensor,
+    parameters: Sequence[Tensor],
+    machine: Machine,
+) -> list[Result]:
+    """Run `fast` as a step would and `plain` in float32, and compare their outputs and all their gradients."""
+    if machine.compile:
+        fast = torch.compile(fast, dynamic=False)
+
+    def run(layer: Callable[[Tensor], Tensor], dtype: torch.dtype) -> list[Tensor]:
+        x = inputs.detach().to(dtype).requires_grad_()
+        with torch.autocast(machine.device.type, dtype, enabled=dtype != torch.float32):
+            y = layer(x)
+        return [y.detach(), *torch.autograd.grad(y, [x, *parameters], output_grad.to(y.dtype))]
+
+    return race({name: lambda: run(fast, machine.dtype)}, lambda: run(plain, torch.float32), machine.device)
+
+
+def _faults(results: Mapping[str, Sequence[Result]]) -> str:
+    faults = [f"{kind}: {each.name} {each.fault}" for kind, own in results.items() for each in own if each.fault]
+    return "; ".join(faults)
+
+
+def _report(results: Mapping[str, Sequence[Result]], tokens: int) -> str:
+    if faults := _faults(results):
+        raise RunError(faults.replace(". ", "; "))
+    names = [f"{result.name} {kind}" for kind, own in results.items() for result in own]
+    return f"Same as the plain version at length {tokens:,}: {', '.join(names)}"

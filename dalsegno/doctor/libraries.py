@@ -1,0 +1,20 @@
+"""Check that the libraries of a run can be imported together."""
+
+import importlib
+import importlib.metadata
+
+from dalsegno.config import RunConfig
+
+
+def check_libraries(config: RunConfig) -> str:
+    from llm import compat
+
+    compat.import_composer()
+    importlib.import_module("dalsegno.run")
+    packages = {
+        "torch": "torch",
+        "transformers": "transformers",
+        "Composer": "mosaicml",
+        "Streaming": "mosaicml-streaming",
+    }
+    return ", ".join(f"{label} {importlib.metadata.version(name)}" for label, name in packages.items())

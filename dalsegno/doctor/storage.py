@@ -1,0 +1,112 @@
+"""Check that the data can be read and the run can be stored. A job that is using either is not disturbed."""
+
+import tempfile
+import uuid
+from pathlib import Path
+
+from dalsegno.config import RunConfig
+from dalsegno.doctor.check import Failure, Skipped
+from llm.checkpoint.lock import FolderLock
+from llm.checkpoint.records import RUN, RUN_VERSION
+from llm.config.data import PrepareConfig
+from llm.data.dataset import Split, read_shard, read_tokens
+from llm.data.inputs import NoInput, find_inputs
+from llm.data.sources import missing_data_message, open_prepared
+from llm.data.tokenizer import load_tokenizer
+from llm.errors import UserError, check_version
+from llm.stores import Store, cache_root, open_store
+
+
+def check_data(config: RunConfig) -> str:
+    """Read a sample of every source and validation set, and load the tokenizers. Raw files are not prepared."""
+    data = config.data
+    settings = dict.fromkeys((data.validation or {}).values(), data.prepare)
+    settings |= {source.path: source.prepare or data.prepare for source in data.named_sources.values()}
+    if data.tokenizer:
+        load_tokenizer(data.tokenizer)
+    found = []
+    for path, prepare in settings.items():
+        if splits := open_prepared(path):
+            for split in filter(None, splits):
+                _read_last_shard(split)
+            found.append(f"{path} ({splits[0].rows:,} rows)")
+        else:
+            found.append(_read_raw_files(path, prepare, config))
+    return f"Read from {', '.join(found)}"
+
+
+def _read_last_shard(split: Split) -> None:
+    """The last shard is the smallest, and the one that a copy that was cut short lacks."""
+    split.tokenizer()
+    entry = split.shards[-1]
+    shard = read_shard(split.store, entry)
+    if entry["samples"]:
+        read_tokens(split, entry, shard, 0)
+
+
+def _read_raw_files(path: str, prepare: PrepareConfig, config: RunConfig) -> str:
+    try:
+        files, _ = find_inputs([path], prepare.format)
+    except NoInput:
+        raise UserError(missing_data_message(path, config.data, prepare, config.max_seq_len)) from None
+    with files[0].open() as stream:
+        stream.read(1)
+    if prepare.tokenizer and not prepare.tokenizer.startswith("train:"):
+        load_tokenizer(prepare.tokenizer, prepare.eos_token)
+    return f"{path} (raw files: {len(files):,})"
+
+
+def check_store(config: RunConfig) -> str:
+    """Try what a run does in each place that it writes to, on a probe file. The run folder is not claimed."""
+    if not (config.save_folder or config.compile_cache or config.load_path):
+        raise Skipped("The run has no save_folder.")
+    found = []
+    if config.save_folder:
+        store = open_store(config.save_folder)
+        if identity := store.read_json(RUN):
+            check_version(f"The run folder {store.url}", identity.get("version"), RUN_VERSION)
+        _probe(store, exclusive=True)
+        _probe(open_store(cache_root()), exclusive=False)
+        found.append(f"{store.url} can be written")
+    if config.compile_cache:
+        _probe(open_store(config.compile_cache), exclusive=False)
+        found.append(f"{config.compile_cache} can be written")
+    if config.load_path:
+        from dalsegno.stored import with_origin  # slow to import
+
+        with_origin(config.save_folder, config.load_path, lambda stored: stored.description)
+        found.append("the starting weights are there")
+    return "; ".join(found)
+
+
+def _probe(store: Store, exclusive: bool) -> None:
+    """`exclusive` also tries the locks and create-only writes that keep two jobs out of one run folder."""
+    path = store.local_path()
+    if path is None:
+        _write_and_delete(store, f".doctor-{uuid.uuid4().hex}", exclusive)
+        return
+    # A folder that a run has yet to make is not made here.
+    existing = next(folder for folder in (path, *path.parents) if folder.exists())
+    try:
+        with tempfile.TemporaryDirectory(prefix=".doctor-", dir=existing) as scratch:
+            _write_and_delete(open_store(scratch), "probe", exclusive)
+            if exclusive:
+                lock = FolderLock(Path(scratch))
+                lock.acquire()
+                lock.release()
+    except OSError as error:
+        cure = f"Choose another folder, or make {existing} a folder with free space that you can write to."
+        raise Failure(f"{store.url} cannot be written: {error.strerror}.", cure) from None
+
+
+def _write_and_delete(store: Store, folder: str, exclusive: bool) -> None:
+    key = f"{folder}/probe"
+    store.write(key, b"first")
+    try:
+        if key not in store.list(folder) or store.read(key) != b"first":
+            raise Failure(f"{store.url} does not give back what was written to it.", "Use another store.")
+        if exclusive and store.create(key, b"second"):
+            cause = f"{store.url} ignores create-only writes, so two jobs could both own the run."
+            raise Failure(cause, "Use a store that supports If-None-Match.")
+    finally:
+        store.delete([key])
