@@ -4,6 +4,7 @@ import random
 import warnings
 
 import torch
+import torch._dynamo  # a device mesh imports it, which would take seconds out of the time that the ranks have to meet
 import torch.distributed as dist
 from torch import Tensor
 

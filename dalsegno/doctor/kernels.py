@@ -48,7 +48,7 @@ def check_experts(config: RunConfig) -> str:
         raise Skipped("The model has no experts.")
     machine = set_up(config)
     device = machine.device
-    name, backend = choose_backend(config.model, device, machine.dtype)
+    name, backend = choose_backend(config.model, device, machine.dtype, config.parallelism.expert_degree)
     generator = torch.Generator(device).manual_seed(0)
     count = min(moe.num_experts, max(_EXPERTS, moe.top_k + 1))
     with device:
