@@ -88,7 +88,9 @@ class Estimator:
             need.compile or fast_loss or (size == 4 and not need.gpu and not net.config.logit_soft_cap and split == 1)
         )
         loss = logits * (size * (1 + need.gpu) if in_place else size + 20) + output * (4 + (size < 4) * size)
-        updating = 4 * min(need.orthogonalised / (need.shards * split * need.replicas), ROUND) * 2
+        # Muon holds a batch, two iterates and a Gram matrix, in bfloat16 on a GPU.
+        muon_batch = min(need.orthogonalised / (need.shards * split * need.replicas), ROUND)
+        updating = 4 * muon_batch * (2 if need.gpu else 4)
 
         earlier = resident if accumulates else 0
         moments = [

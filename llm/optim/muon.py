@@ -12,22 +12,26 @@ from llm.parallel.local import local
 from llm.parallel.matrices import MatrixWork
 from llm.parallel.mesh import Layout
 
-COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+ITERATIONS = 5
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Newton-Schulz steps, which bring the singular values of each matrix in [N, rows, columns] near to 1."""
     a, b, c = COEFFICIENTS
     tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices  # so that the Gram matrix is the smaller of the two
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-20)
+    x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-20)
     for _ in range(ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
+        # The smaller of the two Gram matrices. A tall matrix is multiplied from the right, so it is never transposed.
+        gram = x.mT @ x if tall else x @ x.mT
+        gram = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, gram, beta=a) if tall else torch.baddbmm(x, gram, x, beta=a)
+    return x
 
 
 class Muon(torch.optim.Optimizer):
+    """Updates the groups whose role is `hidden` with orthogonalised momentum, and the others with AdamW."""
+
     def __init__(
         self, groups: list[dict[str, Any]], config: MuonConfig, members: list[Member], layout: Layout | None = None
     ) -> None:
@@ -53,25 +57,35 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _step_hidden(self) -> None:
-        parameters, keep = [member.parameter for member, _ in self._hidden], self.config.momentum
+        parameters = [member.parameter for member, _ in self._hidden]
         for parameter in parameters:
             if "momentum" not in self.state[parameter]:
                 self.state[parameter]["momentum"] = torch.zeros_like(parameter)
-        values, momenta = [local(p) for p in parameters], [local(self.state[p]["momentum"]) for p in parameters]
+        values = [local(p) for p in parameters]
+        momenta = [local(self.state[p]["momentum"]) for p in parameters]
         # A frozen matrix takes part, since the ranks' shares of the work are fixed, and is left as it is.
         grads = [torch.zeros_like(local(p)) if p.grad is None else local(p.grad) for p in parameters]
-        torch._foreach_lerp_(momenta, grads, 1 - keep)
+        torch._foreach_lerp_(momenta, grads, 1 - self.config.momentum)
+        self._decay_hidden()
 
         def nesterov(index: int, rows: slice) -> Tensor:
-            return grads[index][rows].lerp(momenta[index][rows], keep)
+            return grads[index][rows].lerp(momenta[index][rows], self.config.momentum)
 
-        for index, rows, update in self._work.map(orthogonalize, nesterov, self._dtype):
-            (member, group), value = self._hidden[index], values[index][rows]
-            if member.parameter.grad is None:
+        def descend(index: int, rows: slice, update: Tensor) -> None:
+            member, group = self._hidden[index]
+            if member.parameter.grad is not None:
+                value = values[index][rows]
+                value.add_(update.to(value.device), alpha=-group["lr"] * self._scale(member))
+
+        self._work.apply(orthogonalize, nesterov, descend, self._dtype)
+
+    def _decay_hidden(self) -> None:
+        for group in self.param_groups:
+            if group["role"] != "hidden" or not group["weight_decay"]:
                 continue
-            if group["weight_decay"]:
-                value.mul_(1 - group["lr"] * group["weight_decay"])
-            value.add_(update.to(value.device), alpha=-group["lr"] * self._scale(member))
+            values = [local(parameter) for parameter in group["params"] if parameter.grad is not None]
+            if values:
+                torch._foreach_mul_(values, 1 - group["lr"] * group["weight_decay"])
 
     def _scale(self, member: Member) -> float:
         rows, columns = member.rows, member.parameter.shape[1]

@@ -1,4 +1,6 @@
+import collections
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -7,8 +9,10 @@ from schedulefree import AdamWScheduleFree
 from llm.config.optim import AdamWConfig, MuonConfig, ScheduleFreeConfig
 from llm.errors import UserError
 from llm.model.transformer import Role
+from llm.optim import muon
 from llm.optim.build import build_optimizer
 from llm.optim.groups import members
+from llm.parallel import matrices
 from tests.model.nets import build, close
 
 MOE = {"num_experts": 3, "top_k": 2, "hidden_size": 48, "every": 2}
@@ -29,8 +33,9 @@ def by_singular_values(matrix):
     return u * s @ v
 
 
-@pytest.mark.parametrize("scale", ["shape", "adamw"])
-def test_muon_follows_the_formula_matrix_by_matrix_and_adamw_takes_the_rest(scale):
+@pytest.mark.parametrize(("scale", "round_size"), [("shape", matrices.ROUND), ("adamw", 3500), ("shape", 1)])
+def test_muon_follows_the_formula_matrix_by_matrix_and_adamw_takes_the_rest(scale, round_size, monkeypatch):
+    monkeypatch.setattr(matrices, "ROUND", round_size)
     net = build(moe=MOE, n_kv_heads=1, mixers=["spectral", "attention"], spectral={"form": "full", "num_filters": 2})
     twin, config = copy.deepcopy(net), MuonConfig(lr=0.05, momentum=0.8, weight_decay=0.1, scale=scale)
     hidden = {n: p.detach().double() for n, p in net.named_parameters() if p.ndim == 2 and n.startswith("blocks")}
@@ -52,6 +57,23 @@ def test_muon_follows_the_formula_matrix_by_matrix_and_adamw_takes_the_rest(scal
             hidden[name] = weight * (1 - 0.05 * 0.1) - 0.05 * factor * update
     for name, parameter in net.named_parameters():
         close(parameter.detach(), hidden.get(name, twin.get_parameter(name)).detach().float(), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("round_size", "expected"),
+    [
+        (matrices.ROUND, {(4, 8, 32): 1, (4, 32, 32): 1, (18, 48, 32): 1}),
+        # Two of a stack's three experts fit in a round, and the odd ones of different stacks pair up.
+        (2 * 48 * 32, {(2, 48, 32): 9, (3, 32, 32): 1, (1, 32, 32): 1, (4, 8, 32): 1}),
+    ],
+)
+def test_muon_batches_matrices_of_one_shape_up_to_the_size_of_a_round(round_size, expected, monkeypatch):
+    monkeypatch.setattr(matrices, "ROUND", round_size)
+    net = build(moe=MOE | {"every": 1}, n_kv_heads=1)
+    set_gradients(0, net)
+    with mock.patch.object(muon, "orthogonalize", wraps=muon.orthogonalize) as spy:
+        build_optimizer(MuonConfig(), net).step()
+    assert collections.Counter(tuple(call.args[0].shape) for call in spy.call_args_list) == expected
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs a torch with Muon")

@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,10 +7,20 @@ import torch
 import torch.nn.functional as F
 
 from dalsegno.models import load_model
-from llm.parallel.plan import initialize
+from llm.config.optim import MuonConfig
+from llm.config.parallel import ParallelConfig
+from llm.model.transformer import Transformer
+from llm.optim import muon
+from llm.optim.build import build_optimizer
+from llm.parallel import matrices
+from llm.parallel.local import assign, local
+from llm.parallel.mesh import join
+from llm.parallel.plan import initialize, parallelize
 from tests.data.stored import stored_rows
-from tests.harness import FSDP, assert_close, assert_identical
+from tests.harness import FSDP, Launch, assert_close, assert_identical
 from tests.hooks import At, CountMatrices, RecordRows, infinite_gradient, stop_after, terminate
+from tests.model.nets import build, close
+from tests.model.test_optimizers import set_gradients
 
 # Three shards cut through the experts. Adam's own eps would let it magnify rounding where a gradient is nearly zero.
 MOE = "model.moe={num_experts: 4, top_k: 2, hidden_size: 16}"
@@ -40,6 +51,47 @@ def test_each_matrix_is_orthogonalised_by_one_rank(new_run, reference, tmp_path,
     assert_close(run, reference(*OPTIMIZERS["muon"]))
     assert sum(counter.by_rank()) == 6 * 2 * (4 + 4 * 3)
     assert len(counter.by_rank()) == ranks and min(counter.by_rank()) > 0
+
+
+def step_muon_in_small_rounds(parallelism):
+    """On each rank: two steps in many rounds must equal those of an unsharded model in one round."""
+    layout = join(ParallelConfig(**parallelism), torch.device("cpu"))
+    config = MuonConfig(weight_decay=0.1)
+    whole = build(moe={"num_experts": 6, "top_k": 2, "hidden_size": 16}, n_kv_heads=2)
+    with torch.device("meta"):
+        net = Transformer(whole.config, whole.max_seq_len)
+    parallelize(net, layout, torch.float32, compile=False)
+    initialize(net, 0)
+    plain = build_optimizer(config, whole)
+    matrices.ROUND = 2 * 16 * 32
+    optimizer = build_optimizer(config, net, layout)
+    assert len(plain._work.rounds) == 1 and len(optimizer._work.rounds) > 3
+    pairs = [(parameter, whole.get_parameter(name)) for name, parameter in net.named_parameters()]
+    for step in range(2):
+        set_gradients(step, whole)
+        for parameter, twin in pairs:
+            parameter.grad = torch.zeros_like(parameter)
+            assign(parameter.grad, twin.grad)
+        plain.step()
+        with mock.patch.object(muon, "orthogonalize", wraps=muon.orthogonalize) as spy:
+            optimizer.step()
+        assert max(call.args[0].numel() for call in spy.call_args_list) <= matrices.ROUND
+    for parameter, twin in pairs:
+        expected = torch.zeros_like(parameter)
+        assign(expected, twin)
+        close(local(parameter), local(expected), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "parallelism"),
+    [
+        (4, {"strategy": "hybrid", "shard_degree": 2, "expert_degree": 2}),
+        (4, {"strategy": "fsdp", "tensor_degree": 2}),  # cuts through experts, and through columns
+    ],
+    ids=str,
+)
+def test_muon_over_several_rounds_matches_one_rank_in_one_round(tmp_path, ranks, parallelism):
+    Launch(tmp_path, step_muon_in_small_rounds, (parallelism,), ranks=ranks).expect()
 
 
 @pytest.mark.parametrize("name", ["muon", "schedule_free"])
