@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from llm.model.initial import InitRequest
+
 if TYPE_CHECKING:
     from llm.config.model import SpectralConfig
 
@@ -50,6 +52,7 @@ class Filters(nn.Module):
         self.use_hankel_l = config.use_hankel_l
         self.register_buffer("values", torch.empty(length, config.num_filters))
 
-    def initial(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        values, vectors = top_eigenpairs(shape[0], shape[1], self.use_hankel_l)
-        return (vectors * values**0.25).float()
+    def initial(self, name: str, request: InitRequest) -> Tensor:
+        length, count = request.shape
+        values, vectors = top_eigenpairs(length, count, self.use_hankel_l)
+        return (vectors * values**0.25).float()[request.window]

@@ -9,12 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from llm.model.initial import InitRequest
+
 if TYPE_CHECKING:
     from llm.config.model import ModelConfig
-
-
-def normal(shape: torch.Size, std: float, generator: torch.Generator) -> Tensor:
-    return torch.empty(shape).normal_(0, std, generator=generator) if std else torch.zeros(shape)
 
 
 def init_std(config: ModelConfig, fan_in: int, residual_of: int | None = None) -> float:
@@ -32,8 +30,8 @@ class Linear(nn.Linear):
         super().__init__(inputs, outputs, bias)
         self.std = std
 
-    def initial(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        return normal(shape, self.std if name == "weight" else 0.0, generator)
+    def initial(self, name: str, request: InitRequest) -> Tensor:
+        return request.normal(self.std if name == "weight" else 0.0)
 
 
 class Bias(nn.Module):
@@ -41,8 +39,8 @@ class Bias(nn.Module):
         super().__init__()
         self.bias = nn.Parameter(torch.empty(width))
 
-    def initial(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        return torch.zeros(shape)
+    def initial(self, name: str, request: InitRequest) -> Tensor:
+        return request.full(0.0)
 
 
 def matrix_flops(module: nn.Module) -> int:
@@ -61,8 +59,8 @@ class Table(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight)
 
-    def initial(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        return F.pad(normal(torch.Size((self.used, shape[1])), self.std, generator), (0, 0, 0, shape[0] - self.used))
+    def initial(self, name: str, request: InitRequest) -> Tensor:
+        return request.normal(self.std, rows=self.used)
 
 
 class Norm(nn.Module):
@@ -81,5 +79,5 @@ class Norm(nn.Module):
             return F.layer_norm(x.float(), gain.shape, gain, bias, self.eps).type_as(x)
         return F.rms_norm(x.float(), gain.shape, gain, self.eps).type_as(x)
 
-    def initial(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        return torch.ones(shape) if name == "weight" else torch.zeros(shape)
+    def initial(self, name: str, request: InitRequest) -> Tensor:
+        return request.full(1.0 if name == "weight" else 0.0)

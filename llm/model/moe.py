@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from llm.model.backends import Backend, Matrices, sorted_experts
 from llm.model.context import Context
 from llm.model.feed_forward import FeedForward
-from llm.model.layers import init_std, normal
+from llm.model.initial import InitRequest
+from llm.model.layers import init_std
 from llm.model.router import Router, Routing
 
 if TYPE_CHECKING:
@@ -30,8 +31,8 @@ class Experts(nn.Module):
         self.up = nn.Parameter(torch.empty(shape))
         self.down = nn.Parameter(torch.empty(shape))
 
-    def initial(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        return normal(shape, self.stds[name == "down"], generator)
+    def initial(self, name: str, request: InitRequest) -> Tensor:
+        return request.normal(self.stds[name == "down"])
 
     def forward(self, x: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
         return self.backend(x, weights, choices, Matrices(self.gate, self.up, self.down, self.size, self.activation))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from llm.model.layers import normal
+from llm.model.initial import InitRequest
 
 if TYPE_CHECKING:
     from llm.config.model import MoEConfig
@@ -36,8 +36,8 @@ class Router(nn.Module):
             "selection_bias", torch.empty(config.num_experts) if config.balance == "loss_free" else None
         )
 
-    def initial(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        return normal(shape, self.std if name == "weight" else 0.0, generator)
+    def initial(self, name: str, request: InitRequest) -> Tensor:
+        return request.normal(self.std if name == "weight" else 0.0)
 
     def forward(self, x: Tensor, real: Tensor | None, dropless: bool) -> tuple[Tensor, Tensor, Routing]:
         """Weights and choices [B·L, k]. The choice E, with weight 0, stands for padding or a dropped assignment."""

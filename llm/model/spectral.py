@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from llm.model.context import Context, LayerCache
 from llm.model.convolution import convolve
-from llm.model.layers import Linear, init_std, normal
+from llm.model.initial import InitRequest
+from llm.model.layers import Linear, init_std
 
 if TYPE_CHECKING:
     from llm.config.model import ModelConfig
@@ -34,8 +35,8 @@ class Spectral(nn.Module):
             self.mix = nn.Parameter(torch.empty(filters, width))
             self.std = (2 / (self.config.num_filters + width)) ** 0.5
 
-    def initial(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        return normal(shape, self.std, generator)
+    def initial(self, name: str, request: InitRequest) -> Tensor:
+        return request.normal(self.std)
 
     def forward(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
         assert context.filters is not None

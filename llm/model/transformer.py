@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
@@ -15,6 +15,7 @@ from llm.model.conditioning import Modulation, TimeEmbedding, modulate
 from llm.model.context import Cache, Context, LayerCache, token_positions
 from llm.model.feed_forward import FeedForward
 from llm.model.filters import Filters
+from llm.model.initial import InitRequest
 from llm.model.layers import Bias, Norm, Table, init_std, matrix_flops
 from llm.model.masks import Mask, Sight, build_mask
 from llm.model.moe import MixtureOfExperts
@@ -203,13 +204,11 @@ class Transformer(nn.Module):
             length=tokens.shape[1],
         )
 
-    def initial_values(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each parameter and buffer with its whole first value, which depends on the seed and its name alone."""
-        for name, tensor in [*self.named_parameters(), *self.named_buffers()]:
-            owner, _, leaf = name.rpartition(".")
-            generator = torch.Generator().manual_seed(derive_seed(seed, "init", name))
-            module: Any = self.get_submodule(owner)
-            yield tensor, module.initial(leaf, tensor.shape, generator)
+    def initial_value(self, name: str, shape: torch.Size, window: tuple[slice, ...], seed: int) -> Tensor:
+        """A window of a parameter's or buffer's initial value, which depends on the seed and its name alone."""
+        owner, _, leaf = name.rpartition(".")
+        module: Any = self.get_submodule(owner)
+        return module.initial(leaf, InitRequest(derive_seed(seed, "init", name), shape, window))
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())

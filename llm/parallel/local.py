@@ -22,11 +22,15 @@ def offsets(tensor: Tensor) -> tuple[int, ...]:
         return tuple(tensor.__create_chunk_list__()[0].offsets)
 
 
+def window(tensor: Tensor) -> tuple[slice, ...]:
+    """The slices that cut the local part out of the whole."""
+    return tuple(slice(start, start + size) for start, size in zip(offsets(tensor), local(tensor).shape, strict=True))
+
+
 @torch.no_grad()
 def assign(tensor: Tensor, whole: Tensor) -> None:
     """Fill the local part from a whole value that every rank has."""
-    part = local(tensor)
-    part.copy_(whole[tuple(slice(at, at + size) for at, size in zip(offsets(tensor), part.shape, strict=True))])
+    local(tensor).copy_(whole[window(tensor)])
 
 
 def copies(tensor: Tensor, world: int, rank: int) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from llm.model.moe import Experts
 from llm.model.transformer import Transformer
 from llm.parallel.blocks import tune
 from llm.parallel.experts import spread_experts
-from llm.parallel.local import assign
+from llm.parallel.local import local, window
 from llm.parallel.mesh import Layout
 from llm.parallel.tensor import check_splits, split_layers
 
@@ -95,8 +95,9 @@ def _data_axes(mesh: DeviceMesh) -> DeviceMesh:
 
 
 def initialize(net: Transformer, seed: int) -> None:
-    for tensor, value in net.initial_values(seed):
-        assign(tensor, value)
+    """Fill this rank's shard of every parameter and buffer with its initial values."""
+    for name, tensor in [*net.named_parameters(), *net.named_buffers()]:
+        local(tensor).copy_(net.initial_value(name, tensor.shape, window(tensor), seed))
 
 
 def reshard(net: nn.Module) -> None:
