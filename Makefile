@@ -8,8 +8,10 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 UV_INSTALL := $(UV) pip install --quiet --compile-bytecode --editable ".[dev]"
 UV_COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate
+# pip matches a wheel's glibc version exactly, so each one up to 2.28 is named.
+BUNDLE_PLATFORMS := $(patsubst %,--platform manylinux_2_%_x86_64,$(shell seq 4 28)) --platform manylinux2014_x86_64
 
-.PHONY: install demo test rehearse lint test-pinned test-current constraints
+.PHONY: install demo test rehearse lint test-pinned test-current constraints bundle
 
 install: .venv/.installed
 
@@ -39,6 +41,14 @@ lint: install
 constraints: $(UV)
 	$(UV_COMPILE) --overrides overrides.txt pyproject.toml -o constraints.txt
 	$(UV_COMPILE) pyproject.toml -o constraints-pinned.txt
+
+# The wheels that `python -m benchmarks.gpu` needs on a host with its own torch and no network.
+bundle: | $(UV)
+	rm -rf .bundle.partial
+	.tools/bin/pip download --quiet --no-deps --only-binary=:all: --implementation cp --python-version 3.12 \
+		$(BUNDLE_PLATFORMS) --requirement benchmarks/gpu/wheels.txt --dest .bundle.partial
+	rm -rf .bundle
+	mv .bundle.partial .bundle
 
 $(UV):
 	$(PYTHON) -m venv .tools
