@@ -25,6 +25,7 @@ def run(runner: Runner, results: Results, record: dict[str, Any], overrides: Seq
     data = runner.scratch / "data"
     arguments = [*RESUME.arguments(results.toy, data), *overrides]
     arguments += [f"max_duration={LAST_STEP}ba", f"save_interval={SAVE_STEP}ba", "save_num_checkpoints_to_keep=1"]
+    arguments += ["console_log_interval=1ba"]
     write_data(data, load_config(arguments[0], arguments[1:]), LAST_STEP)
     for mode, settings in MODES.items():
         record[mode] = kill_and_resume(runner, mode, [*arguments, *settings])

@@ -93,7 +93,7 @@ def costliest_kernels(events: Any, gpu: bool) -> dict[str, Any]:
         calls[event.name] += 1
     total = sum(microseconds.values())
     if not total:
-        return {"kernels": [], "profiler_error": "The profiler recorded no kernel. It may be unable to load CUPTI."}
+        raise RuntimeError("The profiler recorded no kernel. It may be unable to load CUPTI.")
     costliest = sorted(microseconds, key=microseconds.__getitem__, reverse=True)[:10]
     return {
         "kernel_seconds": total / 1e6,

@@ -91,9 +91,11 @@ def job_config(peer: Peer) -> Any:
 
 
 def import_trainer(gpu: bool) -> Any:
-    """torchtitan assumes an accelerator. For the toy run it is told to use the CPU, whose memory it cannot ask for."""
+    """torchtitan assumes a GPU. For the toy run, this replaces its device, its memory monitor and one kernel."""
     if not gpu:
         mock.patch("torch._utils._get_available_device_type", return_value="cpu").start()
+        histc = torch.histc  # its router counts integers, and a CPU's kernel takes only floats
+        mock.patch("torch.histc", lambda values, **bins: histc(values.float(), **bins).to(values.dtype)).start()
     from torchtitan.components import metrics
     from torchtitan.train import Trainer
 
