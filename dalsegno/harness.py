@@ -21,7 +21,7 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "lm_eval":
         raise
-    MISSING = 'lm-evaluation-harness is not installed. Install the extra: pip install ".[harness]"'
+    MISSING = 'lm-evaluation-harness is not installed. Install dalsegno again the same way, as ".[harness]".'
     raise (SystemExit if __name__ == "__main__" else ImportError)(MISSING) from None
 
 

@@ -50,19 +50,24 @@ class Worker:
         if self._process is None:
             self._start(log)
         started = time.monotonic()
+        imported = False
         try:
             self._pipe.send(check)
-            self._receive(_IMPORT_TIMEOUT)
+            self._receive(max(_IMPORT_TIMEOUT, check.timeout))
+            imported = True
             started = time.monotonic()
             outcome = self._receive(check.timeout)
         except (TimeoutError, EOFError, ConnectionError) as error:
             seconds = time.monotonic() - started
-            if isinstance(error, TimeoutError):
+            if not isinstance(error, TimeoutError):
+                detail = self._describe_crash(log)
+                cure = check.cure
+            elif imported:
                 detail = f"Timed out after {seconds:.0f} s."
                 cure = f"{check.cure} If the machine is only slow, raise --timeout."
             else:
-                detail = self._describe_crash(log)
-                cure = check.cure
+                detail = f"Its imports timed out after {seconds:.0f} s."
+                cure = "The machine is overloaded, or the environment is on a slow disk. Run again, or raise --timeout."
             self.stop()
             outcome = Outcome(check.name, False, False, detail, cure, seconds)
         self.outcomes.append(outcome)

@@ -13,7 +13,7 @@ def from_tiktoken(name: str) -> tokenizers.Tokenizer:
     try:
         import tiktoken
     except ImportError:
-        raise UserError(f'{name} is a tiktoken encoding. Install the extra: pip install ".[tiktoken]"') from None
+        raise UserError(f"{name} is a tiktoken encoding. Install it: pip install tiktoken") from None
     if name not in tiktoken.list_encoding_names():
         raise UserError(f"tiktoken has no encoding {name}; it has {', '.join(tiktoken.list_encoding_names())}.")
     try:

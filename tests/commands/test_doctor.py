@@ -29,6 +29,7 @@ from llm.objectives import fused_loss
 from llm.stores import open_store
 from llm.stores.remote import RemoteStore
 from tests.harness import FORKS, command
+from tests.rehearsal import driver
 
 MOE = "model.moe={num_experts: 4, top_k: 2, hidden_size: 16}"
 FLOAT8_WIDTHS = ("model.d_model=32", "model.ffn_hidden_size=48")
@@ -272,6 +273,7 @@ def test_a_store_that_never_answers(configure, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(driver.is_loaded(), reason="the doctor rightly fails a GPU that computes nothing")
 @pytest.mark.parametrize("arguments", [["1b", "float8=tensorwise"], ["moe-1b", "data.document_masking=true"]])
 def test_the_gpu_recipes_pass(dataset, arguments):
     if "float8=tensorwise" in arguments:
