@@ -41,7 +41,7 @@ class Averaging(Callback):
         """Before the step, so that the batch is as new to the average as to the live weights."""
         with self.weights.using(average), model_eval_mode(self.model), torch.no_grad():
             parts = split_batch(state.batch, state.device_train_microbatch_size)
-            nll = sum(self.model(state.device.batch_to_device(part)).nll for part in parts)
+            nll = torch.stack([self.model(state.device.batch_to_device(part)).nll for part in parts]).sum()
         return HostCopy(nll)
 
     def batch_end(self, state: State, logger: Logger) -> None:

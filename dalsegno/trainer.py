@@ -156,6 +156,7 @@ def assemble(
             progress_bar=False,
         )
     compat.remove_composer_waits(trainer, layout.ranks)
+    compat.skip_ddp_timings(trainer.state.model)
     return trainer
 
 

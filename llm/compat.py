@@ -162,6 +162,25 @@ class _TrainStep:
         return np.zeros(())
 
 
+def skip_ddp_timings(model: torch.nn.Module) -> None:
+    """DDP times its first ten steps and every hundredth, for its own log. On a GPU that takes eight waits a step."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        model.logger = _UntimedDDPLogger(model.logger)  # type: ignore[assignment]
+
+
+class _UntimedDDPLogger:
+    """DDP's logger, without the one call that reads the timings."""
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+
+    def set_runtime_stats_and_log(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._logger, name)
+
+
 def forget_closed_trainers() -> None:
     """Each Trainer registers an exit handler that holds its model and optimizer, and closing it does not undo that.
 

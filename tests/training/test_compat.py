@@ -79,6 +79,21 @@ def test_the_trainer_methods_that_we_replace_or_rely_on_are_unchanged(method, di
     assert hashlib.sha256(inspect.getsource(getattr(Trainer, method)).encode()).hexdigest()[:12] == digest
 
 
+def time_ddp():
+    dist.init_process_group("gloo")
+    for patched in (False, True):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        if patched:
+            compat.skip_ddp_timings(model)
+        for _ in range(3):
+            model(torch.ones(2)).sum().backward()
+        assert ("avg_backward_compute_time" in model._get_ddp_logging_data()) != patched
+
+
+def test_ddp_times_its_steps_unless_patched(tmp_path):
+    Launch(tmp_path, time_ddp, ()).expect()
+
+
 def close_an_engine():
     from composer import Engine
 
