@@ -41,8 +41,8 @@ class Averaging(Callback):
         """Before the step, so that the batch is as new to the average as to the live weights."""
         with self.weights.using(average), model_eval_mode(self.model), torch.no_grad():
             parts = split_batch(state.batch, state.device_train_microbatch_size)
-            nll = torch.stack([self.model(state.device.batch_to_device(part)).nll for part in parts]).sum()
-        return HostCopy(nll)
+            sums = [self.model(state.device.batch_to_device(part)).nll for part in parts]
+        return HostCopy(sum(sums[1:], start=sums[0]))
 
     def batch_end(self, state: State, logger: Logger) -> None:
         for name, nll in self._losses.items():
