@@ -64,17 +64,21 @@ class WindowAttention(Attention):
     def __init__(self, config: ModelConfig, length: int, backend: SDPBackend) -> None:
         super().__init__(config, length, backend)
         assert config.attention_soft_cap is not None
-        self.cap = config.attention_soft_cap
-        self.window = config.window_size
-        self.slopes = config.alibi_scale * 2 ** (-8 * torch.arange(1, config.n_heads + 1) / config.n_heads)
-        if self.slopes.is_cuda:
-            self.block_mask = create_block_mask(self.is_visible, None, None, length, length, self.slopes.device)
+        cap = config.attention_soft_cap
+        window = config.window_size
+        slopes = config.alibi_scale * 2 ** (-8 * torch.arange(1, config.n_heads + 1) / config.n_heads)
 
-    def is_visible(self, batch: Tensor | None, head: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query - key <= self.window)
+        # Functions and not methods, because FlexAttention tells them apart by their number of arguments.
+        def is_visible(batch: Tensor | None, head: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query - key <= window)
 
-    def change_score(self, score: Tensor, batch: Tensor | None, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return self.cap * torch.tanh(score / self.cap) - self.slopes[head] * (query - key)
+        def change_score(score: Tensor, batch: Tensor | None, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return cap * torch.tanh(score / cap) - slopes[head] * (query - key)
+
+        self.is_visible = is_visible
+        self.change_score = change_score
+        if slopes.is_cuda:
+            self.block_mask = create_block_mask(is_visible, None, None, length, length, slopes.device)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if q.is_cuda:
