@@ -86,7 +86,8 @@ def looped_experts(
     """The sorted back end in a form that compiles: every shape is fixed, and the loop is inside an operator."""
     sorting = _sort_every_assignment(choices, matrices.experts)
     ends = sorting.ends.cpu() if host_ends is None else host_ends
-    return _run_in_groups(x, weights, sorting._replace(ends=ends), matrices, use_kernel=False)
+    sorting = Sorting(sorting.order, sorting.positions, ends, sorting.top_k)  # torch 2.7 cannot compile _replace
+    return _run_in_groups(x, weights, sorting, matrices, use_kernel=False)
 
 
 def grouped_experts(
