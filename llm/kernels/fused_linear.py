@@ -18,10 +18,10 @@ def fused_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor] 
     """`F.linear(x, weight, bias)` for each weight. There is a bias for every weight, or for none."""
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    y = _project(x.flatten(0, -2), [weight.to(x.dtype) for weight in weights])
+    y = _project(x.reshape(-1, x.shape[-1]), [weight.to(x.dtype) for weight in weights])
     if biases:
         y = y + torch.cat(list(biases)).to(y.dtype)
-    y = y.unflatten(0, x.shape[:-1])
+    y = y.view(*x.shape[:-1], y.shape[-1])
     return y.split([weight.shape[0] for weight in weights], dim=-1)
 
 
