@@ -31,9 +31,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _numbers_on_the_stand_in(request, monkeypatch):
+def _gpu_tests_on_the_stand_in(request, monkeypatch):
     if ON_STAND_IN and request.node.get_closest_marker("gpu"):
-        gpu_tests.ignore_numbers(monkeypatch)
+        gpu_tests.adapt(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from llm.stores import open_store
 from llm.stores.remote import RemoteStore
 from tests.harness import ADAM, FSDP, assert_close, assert_identical
 from tests.hooks import At, stop_after, terminate, wait_for_file
+from tests.rehearsal import driver
 
 
 def pause_at(step, path):
@@ -176,4 +177,6 @@ def test_the_newer_attempt_wins_and_the_older_stops_at_its_next_save(new_run, re
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_a_short_chaos_run(gpu):
+    if gpu and driver.is_loaded():
+        pytest.skip("its jobs are started as a user starts them, and so need the values of a real GPU")
     assert chaos(hits=4, seed=1, gpu=gpu)["bitwise_equal"]

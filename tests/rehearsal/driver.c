@@ -7,6 +7,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <driver_types.h>
+#include <library_types.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -316,7 +317,19 @@ int cuFuncGetAttribute(int *value, int which) {
 
 /* ---- cuBLAS, cuDNN and cuFFT ---- */
 
-static int matmul(void) { note_work(&stand_in_matmuls); return OK; }
+static __thread bool has_float8_operand;
+
+static int matmul(void) {
+  note_work(&stand_in_matmuls);
+  if (stand_in_on_launch) stand_in_on_launch(has_float8_operand ? "cublas_float8" : "cublas");
+  has_float8_operand = false;
+  return OK;
+}
+
+int cublasLtMatrixLayoutCreate(void **layout, cudaDataType type) {
+  has_float8_operand |= type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2;
+  return OK;
+}
 
 int cublasCreate_v2(void **handle) { *handle = new_handle(); return OK; }
 int cublasLtCreate(void **handle) { return cublasCreate_v2(handle); }

@@ -1,5 +1,6 @@
 """Let GPU-marked tests run on the stand-in. Their comparisons of numbers pass, and all else is checked as usual."""
 
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +20,16 @@ class _AnyNumbers:
         return not isinstance(self.expected, Mapping) or actual.keys() == self.expected.keys()
 
 
-def ignore_numbers(monkeypatch):
+def adapt(monkeypatch):
+    from tests.rehearsal import values
+
+    values.install()
+    # Their many small shapes would keep Inductor busy for longer than all the recipes do.
+    monkeypatch.setenv("DALSEGNO_REHEARSAL_INDUCTOR", os.environ.get("DALSEGNO_REHEARSAL_INDUCTOR", "0"))
+    _ignore_numbers(monkeypatch)
+
+
+def _ignore_numbers(monkeypatch):
     truth = torch.Tensor.__bool__
 
     def shapes(values):

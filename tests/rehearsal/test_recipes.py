@@ -57,7 +57,7 @@ def test_document_masking(tmp_path, kernel):
 @pytest.mark.parametrize("scaling", ["tensorwise", "rowwise"])
 def test_float8(tmp_path, scaling):
     step = rehearsed(tmp_path, "1b", f"float8={scaling}", ranks=8)["step 2"]
-    assert any("scaled_mm" in name for name in step["kernels"])
+    assert any(re.search("cublas_float8|cutlass.*float_e4m3", name) for name in step["kernels"])
 
 
 @needs_current_torch

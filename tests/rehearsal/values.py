@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 import types
 from unittest import mock
 
@@ -23,11 +24,24 @@ def install():
     torch._inductor.config.joint_graph_constant_folding = False
     # No timing means anything here, so one variant of each kernel is enough.
     triton_heuristics.unique_configs = lambda configs: configs[:1]
+    _let_inductor_be_skipped()
     _end_loaders_on_the_host()
     _give_gradients_a_norm()
     _give_experts_a_load()
     _route_tokens_to_every_rank()
     _accept_every_kernel()
+
+
+def _let_inductor_be_skipped():
+    """With DALSEGNO_REHEARSAL_INDUCTOR=0, graphs are still traced, and then run on torch's own kernels."""
+    compile_graph = torch._TorchCompileInductorWrapper.__call__
+
+    def compile_or_trace(wrapper, graph, inputs, **options):
+        if os.environ.get("DALSEGNO_REHEARSAL_INDUCTOR") == "0":
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return compile_graph(wrapper, graph, inputs, **options)
+
+    torch._TorchCompileInductorWrapper.__call__ = compile_or_trace
 
 
 def _end_loaders_on_the_host():
