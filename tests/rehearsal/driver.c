@@ -175,20 +175,21 @@ int cuPointerGetAttribute(char **device_pointer, int which, char *pointer) {
 
 /* ---- Waits ---- */
 
+/* The device is as far behind as it can be. Events are numbered, and complete only once the host has waited. */
+static long events_recorded, events_completed;
 static __thread bool copy_has_waited;
-static long waits;
 
-static int wait_for_device(void) {
-  ADD(waits, 1);
+static int wait_until(long event_number) {
+  if (event_number > events_completed) events_completed = event_number;
   /* torch follows a blocking copy with a synchronisation, and the two are one wait. */
   if (stand_in_on_wait && !copy_has_waited) stand_in_on_wait();
   copy_has_waited = false;
   return OK;
 }
 
+static int wait_for_device(void) { return wait_until(events_recorded); }
 int cudaStreamSynchronize(void) { return wait_for_device(); }
 int cudaDeviceSynchronize(void) { return wait_for_device(); }
-int cudaEventSynchronize(void) { return wait_for_device(); }
 
 /* ---- Copies. A thread can read back its last small upload until it launches a kernel. All else reads as zero. ---- */
 
@@ -236,20 +237,19 @@ int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
   return OK;
 }
 
-/* The device is as far behind as it can be: an event completes when the host next waits, or after some polling. */
-typedef struct { long waits_before; int polls_left; } Event;
+typedef struct { long number; int polls; } Event;
 
 int cudaEventCreate(Event **event) { *event = calloc(1, sizeof **event); return OK; }
 int cudaEventCreateWithFlags(Event **event) { return cudaEventCreate(event); }
 int cudaEventDestroy(Event *event) { free(event); return OK; }
-int cudaEventRecord(Event *event) { *event = (Event){.waits_before = waits, .polls_left = 3}; return OK; }
+int cudaEventRecord(Event *event) { *event = (Event){.number = ADD(events_recorded, 1) + 1}; return OK; }
 int cudaEventRecordWithFlags(Event *event) { return cudaEventRecord(event); }
 int cudaEventElapsedTime(float *milliseconds) { *milliseconds = 5; return OK; }
+int cudaEventSynchronize(Event *event) { return event->number <= events_completed ? OK : wait_until(event->number); }
 
+/* After a few polls it gives in, or a loop that polls would never end. */
 int cudaEventQuery(Event *event) {
-  if (waits > event->waits_before || event->polls_left <= 0) return OK;
-  event->polls_left--;
-  return cudaErrorNotReady;
+  return event->number <= events_completed || ++event->polls > 3 ? OK : cudaErrorNotReady;
 }
 
 /* ---- Kernels ---- */
