@@ -144,7 +144,7 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
     sets = [f"{name}, {len(own)} batches" for name, own in setup.data.validation.items()]
     lines += [
         ("validation", "; ".join(sets) or "none"),
-        ("MFU against", f"{setup.peak_flops / 1e12:,.3g} TFLOP/s ({setup.peak_origin})"),
+        ("MFU against", f"{_teraflops(setup.peak_flops)} TFLOP/s ({setup.peak_origin})"),
         ("saving to", folder),
     ]
     log.info("\n".join([f"Run {config.run_name}", *(f"  {label:<12}{text}" for label, text in lines)]))
@@ -153,6 +153,12 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
     spectral = config.model.spectral
     if set(config.model.mixers) == {"spectral"} and spectral.form == "original" and not spectral.use_hankel_l:
         log.warning("The original spectral form cancels odd lags, so without attention no token sees the one before.")
+
+
+def _teraflops(flops: float) -> str:
+    """Three digits for a CPU's fraction of a TFLOP/s, and no exponent for a cluster's thousands."""
+    value = flops / 1e12
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _rates(config: OptimizerConfig, net: Transformer) -> str:

@@ -1,5 +1,6 @@
 """Let GPU-marked tests run on the stand-in. Their comparisons of numbers pass, and all else is checked as usual."""
 
+import linecache
 import os
 import sys
 from collections.abc import Mapping
@@ -30,6 +31,7 @@ def adapt(monkeypatch):
 
 
 def _ignore_numbers(monkeypatch):
+    equal = torch.equal
     truth = torch.Tensor.__bool__
 
     def shapes(values):
@@ -38,10 +40,14 @@ def _ignore_numbers(monkeypatch):
     def assert_same_shapes(actual, expected, **options):
         assert shapes(actual) == shapes(expected)
 
-    def true_in_a_test(tensor):
-        """For a test's own `assert error < limit`."""
-        return Path(sys._getframe(1).f_code.co_filename).name.startswith("test_") or truth(tensor)
+    def as_the_test_asserts(tensor):
+        """For a test's own `assert error < limit` and `assert not values.any()`."""
+        frame = sys._getframe(1)
+        if not Path(frame.f_code.co_filename).name.startswith("test_"):
+            return truth(tensor)
+        return "assert not " not in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
 
     monkeypatch.setattr(pytest, "approx", _AnyNumbers)
     monkeypatch.setattr(torch.testing, "assert_close", assert_same_shapes)
-    monkeypatch.setattr(torch.Tensor, "__bool__", true_in_a_test)
+    monkeypatch.setattr(torch.Tensor, "__bool__", as_the_test_asserts)
+    monkeypatch.setattr(torch, "equal", lambda a, b: a.shape == b.shape if a.is_cuda else equal(a, b))

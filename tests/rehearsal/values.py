@@ -15,6 +15,7 @@ from callbacks import gradients
 from callbacks.load_balancing import LoadBalancing
 from llm.checkpoint import saver
 from llm.kernels import race
+from llm.model.initial import MIN_TILED_SIZE, InitRequest
 from llm.parallel import experts
 
 
@@ -76,7 +77,7 @@ def _route_tokens_to_every_rank():
     surplus = itertools.count()
 
     @torch.compiler.disable
-    def _Exchange_with_counts(self, x, weights, choices, *rest):
+    def exchange_with_counts(self, x, weights, choices, *rest):
         def counts(copy):
             outgoing, incoming = values = wait(copy)
             share, remainder = divmod(choices.numel(), outgoing.numel())
@@ -89,7 +90,7 @@ def _route_tokens_to_every_rank():
             return exchange(self, x, weights, choices, *rest)
 
     wait = experts._HostCopy.wait
-    experts._Exchange.__call__ = _Exchange_with_counts
+    experts._Exchange.__call__ = exchange_with_counts
 
 
 def _accept_every_kernel():
@@ -116,12 +117,14 @@ def rig_races(winners):
 
 def skip_large_draws():
     """Weights that are drawn on the host never arrive on the stand-in, and a billion of them take ten seconds."""
-    normal = torch.Tensor.normal_
+    normal = InitRequest.normal
 
-    def unless_large(tensor, *arguments, **options):
-        return tensor if tensor.is_cpu and tensor.numel() > 2**16 else normal(tensor, *arguments, **options)
+    def unless_large(request, *arguments, **options):
+        if math.prod(request.shape) < MIN_TILED_SIZE:
+            return normal(request, *arguments, **options)
+        return torch.empty([side.stop - side.start for side in request.window])
 
-    torch.Tensor.normal_ = unless_large
+    InitRequest.normal = unless_large
 
 
 def save_first_rows_only():

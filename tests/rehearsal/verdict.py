@@ -47,10 +47,13 @@ def _in_own_process(source, overrides, ranks, folder, winners, plant):
 
 
 def _graph_breaks(phases, config):
-    """Expert parallelism keeps its exchange of tokens out of the graph on purpose. No other break is allowed."""
+    """Under expert or tensor parallelism, the experts' own FSDP hooks and their exchange stay out of the graph."""
+    allowed = []
+    if config.model.moe and config.parallelism.expert_degree * config.parallelism.tensor_degree > 1:
+        allowed = ["skipping FSDP hooks", "exchange_with_counts"]
     for phase in phases.values():
         for reason in phase["graph_breaks"]:
-            if not (config.parallelism.expert_degree > 1 and "_Exchange" in reason):
+            if not any(part in reason for part in allowed):
                 yield f"A graph break in {phase['name']}: {reason}"
 
 
