@@ -8,7 +8,7 @@ import pickle
 import struct
 import zipfile
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 
@@ -51,7 +51,9 @@ class _SpecUnpickler(pickle.Unpickler):
         # A pickle can set attributes on what it is given, so each stand-in is either new or immutable.
         match module, name:
             case "torch._utils", "_rebuild_tensor_v2":
-                return lambda storage, offset, shape, strides, *_: _TensorSpec(*storage, offset, shape, strides)
+                return lambda storage, offset, shape, strides, *_: _TensorSpec(
+                    storage[0], storage[1], offset, shape, strides
+                )
             case "torch._utils", "_rebuild_tensor_v3":
                 return lambda storage, offset, shape, strides, _grad, _hooks, dtype, *_: _TensorSpec(
                     storage[0], dtype, offset, shape, strides
@@ -129,9 +131,9 @@ def _map(file: IO[bytes], start: int, size: int | None) -> np.ndarray:
     return np.memmap(file, np.uint8, "r")[start:][:size]
 
 
-def _view(storage: np.ndarray, spec: _TensorSpec, byte_order: str) -> np.ndarray:
+def _view(storage: np.ndarray, spec: _TensorSpec, byte_order: Literal["<", ">"]) -> np.ndarray:
     """The tensor over its storage's bytes, once each of its elements is known to lie inside them."""
-    dtype = np.dtype(spec.dtype).newbyteorder(byte_order)  # type: ignore[call-overload]
+    dtype = np.dtype(spec.dtype).newbyteorder(byte_order)
     shape = tuple(spec.shape)
     strides = tuple(spec.strides)
     if not all(isinstance(number, int) and number >= 0 for number in (spec.offset, *shape, *strides)):

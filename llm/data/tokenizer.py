@@ -144,8 +144,10 @@ def learn_tokenizer(name: str, texts: Iterable[str]) -> Tokenizer:
     if not size.isdecimal() or int(size) < 257:
         raise UserError(f"{name}: give the number of tokens, 257 or more, as in train:4096.")
     model = _byte_level(models.BPE())
-    settings = {"special_tokens": [END_OF_TEXT], "initial_alphabet": BYTE_CHARACTERS, "show_progress": False}
-    model.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=int(size), **settings))
+    trainer = trainers.BpeTrainer(
+        vocab_size=int(size), special_tokens=[END_OF_TEXT], initial_alphabet=BYTE_CHARACTERS, show_progress=False
+    )
+    model.train_from_iterator(texts, trainer)
     return Tokenizer(model, name, model.token_to_id(END_OF_TEXT))
 
 

@@ -21,7 +21,7 @@ class Ranks:
     def __init__(self) -> None:
         self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self._group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if self.world > 1 else None
+        self._group: Any = dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if self.world > 1 else None
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
