@@ -32,7 +32,7 @@ def fastest_attention(peer: Peer) -> str:
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=model.kv_heads != model.n_heads)
         torch.autograd.grad(mixed, (q, k, v), mixed)
 
-    seconds = {}
+    seconds: dict[str, float] = {}
     for name, backend in GPU_BACKENDS.items():
         try:
             seconds |= median_seconds({name: functools.partial(attend, backend)}, rounds=10, gpu=True)
