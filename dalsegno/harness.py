@@ -21,7 +21,7 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "lm_eval":
         raise
-    _NOT_INSTALLED = 'lm-evaluation-harness is not installed. Install the extra: pip install ".[harness]"'
+    _NOT_INSTALLED = 'lm-evaluation-harness is not installed. Install dalsegno again the same way, as ".[harness]".'
     if __name__ == "__main__":
         raise SystemExit(_NOT_INSTALLED) from None
     raise ImportError(_NOT_INSTALLED) from None

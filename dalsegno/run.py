@@ -21,6 +21,7 @@ from dalsegno.report.page import REPORT, render
 from dalsegno.report.runs import describe_run
 from dalsegno.setup import Setup, build_setup, summarize
 from dalsegno.signals import StopRequest
+from llm import compat
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.records import Rollback
 from llm.config.base import seconds
@@ -44,9 +45,18 @@ def train(config: RunConfig, stop: StopRequest, callbacks: Callable[[], Sequence
             code = _run_attempt(setup, location, stop, watchdog, callbacks(), first)
             first = False
             if code is None:
-                gc.collect()  # the next attempt needs the memory of the last
+                _free_last_attempt()
         ranks.gather(None)  # the first exit starts the launcher's countdown, so all leave together
         return code
+
+
+def _free_last_attempt() -> None:
+    """Free the model and optimizer of an attempt that was rolled back. The next attempt needs their memory."""
+    compat.forget_closed_trainers()
+    # The last step's autograd graph holds FSDP's hooks, and through them the weights, by references that Python's
+    # collector cannot see. So one pass frees the graph, and only a second can free the weights.
+    gc.collect()
+    gc.collect()
 
 
 def _run_attempt(

@@ -73,7 +73,8 @@ class Setup:
 def build_setup(config: RunConfig) -> Setup:
     machine = set_up(config)
     if config.model.moe:
-        choose_backend(config.model, machine.device, machine.dtype)  # refuses before any data is touched
+        # Refuses before any data is touched.
+        choose_backend(config.model, machine.device, machine.dtype, config.parallelism.expert_degree)
     layout = join(config.parallelism, machine.device)
     config, sources = open_sources(config, layout.ranks)
     objective = build_objective(config.objective, config.model, config.seed)
@@ -128,7 +129,7 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
         ("tokenizer", str(setup.data.tokenizer)),
     ]
     if moe := config.model.moe:
-        backend = choose_backend(config.model, machine.device, machine.dtype)[0]
+        backend = choose_backend(config.model, machine.device, machine.dtype, config.parallelism.expert_degree)[0]
         lines.insert(1, ("experts", f"{moe.top_k} of {moe.num_experts}, {moe.balance} balancing, {backend} back end"))
     repeated = []
     for (name, source), share in zip(loader.sources.items(), loader.shares, strict=True):
@@ -143,7 +144,7 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
     sets = [f"{name}, {len(own)} batches" for name, own in setup.data.validation.items()]
     lines += [
         ("validation", "; ".join(sets) or "none"),
-        ("MFU against", f"{setup.peak_flops / 1e12:,.3g} TFLOP/s ({setup.peak_origin})"),
+        ("MFU against", f"{_teraflops(setup.peak_flops)} TFLOP/s ({setup.peak_origin})"),
         ("saving to", folder),
     ]
     log.info("\n".join([f"Run {config.run_name}", *(f"  {label:<12}{text}" for label, text in lines)]))
@@ -152,6 +153,12 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
     spectral = config.model.spectral
     if set(config.model.mixers) == {"spectral"} and spectral.form == "original" and not spectral.use_hankel_l:
         log.warning("The original spectral form cancels odd lags, so without attention no token sees the one before.")
+
+
+def _teraflops(flops: float) -> str:
+    """Three digits for a CPU's fraction of a TFLOP/s, and no exponent for a cluster's thousands."""
+    value = flops / 1e12
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _rates(config: OptimizerConfig, net: Transformer) -> str:

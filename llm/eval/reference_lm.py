@@ -27,9 +27,12 @@ class ReferenceLM:
 
         transformers.logging.disable_progress_bar()
         try:
-            self.model = transformers.AutoModelForCausalLM.from_pretrained(name, use_safetensors=True).float().eval()
+            self.model = transformers.AutoModelForCausalLM.from_pretrained(
+                name, use_safetensors=True, trust_remote_code=False
+            )
         except (OSError, ValueError) as error:
             raise UserError(f"The judge {name} cannot be loaded: {str(error).splitlines()[0]}") from None
+        self.model.float().eval()
         self.tokenizer = load_tokenizer(name)
 
     @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.tensor import DTensor
 
 
@@ -15,14 +16,21 @@ def local(tensor: Tensor) -> Tensor:
 
 def offsets(tensor: Tensor) -> tuple[int, ...]:
     """Where the local part starts in the whole."""
-    return tuple(tensor.__create_chunk_list__()[0].offsets) if isinstance(tensor, DTensor) else (0,) * tensor.ndim
+    if not isinstance(tensor, DTensor):
+        return (0,) * tensor.ndim
+    with unset_fake_temporarily():  # torch works out a strided shard's offset with tensors, which need values
+        return tuple(tensor.__create_chunk_list__()[0].offsets)
+
+
+def window(tensor: Tensor) -> tuple[slice, ...]:
+    """The slices that cut the local part out of the whole."""
+    return tuple(slice(start, start + size) for start, size in zip(offsets(tensor), local(tensor).shape, strict=True))
 
 
 @torch.no_grad()
 def assign(tensor: Tensor, whole: Tensor) -> None:
     """Fill the local part from a whole value that every rank has."""
-    part = local(tensor)
-    part.copy_(whole[tuple(slice(at, at + size) for at, size in zip(offsets(tensor), part.shape, strict=True))])
+    local(tensor).copy_(whole[window(tensor)])
 
 
 def copies(tensor: Tensor, world: int, rank: int) -> tuple[int, int]:

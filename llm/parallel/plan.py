@@ -15,7 +15,7 @@ from llm.model.moe import Experts
 from llm.model.transformer import Transformer
 from llm.parallel.blocks import tune
 from llm.parallel.experts import spread_experts
-from llm.parallel.local import assign
+from llm.parallel.local import local, window
 from llm.parallel.mesh import Layout
 from llm.parallel.tensor import check_splits, split_layers
 
@@ -30,9 +30,9 @@ def parallelize(net: Transformer, layout: Layout, dtype: torch.dtype, compile: b
         check_splits(net, config.tensor_degree, layout.mesh["shard"].size())
         split_layers(net, layout.mesh["tensor"])
     for module in _experts(net):
-        module.backend = choose_backend(net.config, layout.device, dtype)[1]
+        module.backend = choose_backend(net.config, layout.device, dtype, config.expert_degree)[1]
         if layout.expert_mesh is not None:
-            spread_experts(module, layout.expert_mesh["expert"], config.tensor_degree)
+            spread_experts(module, layout.expert_mesh["expert"], config.tensor_degree, compile)
     for layer, block in enumerate(net.blocks):
         tune(block, config.recompute_in(layer), compile, split)
     if layout.sharded:
@@ -95,8 +95,9 @@ def _data_axes(mesh: DeviceMesh) -> DeviceMesh:
 
 
 def initialize(net: Transformer, seed: int) -> None:
-    for tensor, value in net.initial_values(seed):
-        assign(tensor, value)
+    """Fill this rank's shard of every parameter and buffer with its initial values."""
+    for name, tensor in [*net.named_parameters(), *net.named_buffers()]:
+        local(tensor).copy_(net.initial_value(name, tensor.shape, window(tensor), seed))
 
 
 def reshard(net: nn.Module) -> None:
