@@ -47,7 +47,9 @@ class Samples(Callback):
                 f"callbacks.sampling needs {needed} tokens for a prompt and its sample, more than max_seq_len."
             )
         if config.judge:
-            ranks.first(lambda: bool(load_reference_lm(config.judge)))  # so that a wrong name is found before step 1
+            ranks.on_rank_zero(
+                lambda: bool(load_reference_lm(config.judge))
+            )  # so that a wrong name is found before step 1
 
     def batch_end(self, state: State, logger: Logger) -> None:
         step, config, net = int(state.timestamp.batch), self.config, self.writer.net

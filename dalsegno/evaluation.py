@@ -41,7 +41,7 @@ def evaluate(job: EvalJob) -> dict[str, Any]:
         torch.set_num_threads(min(torch.get_num_threads(), cores_per_rank))
 
     # The task is read first, so that a malformed file is reported before the model takes its time to load.
-    items = ranks.first(lambda: read_items(job.task) if job.task else [])
+    items = ranks.on_rank_zero(lambda: read_items(job.task) if job.task else [])
     model = _local_result(layout, lambda: load_model(job.model, job.device, job.average))
     origins = set(ranks.gather(model.origin))
     if len(origins) > 1:
@@ -163,5 +163,5 @@ def _sum_losses(
 def _local_result(layout: Layout, work: Callable[[], T]) -> T:
     """Run `work` on every rank, and return this rank's result without sending it. An error on any is raised on all."""
     results: list[T] = []
-    layout.ranks.each(lambda: results.append(work()))
+    layout.ranks.on_every_rank(lambda: results.append(work()))
     return results[0]

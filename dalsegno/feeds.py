@@ -44,7 +44,7 @@ def open_sources(config: RunConfig, ranks: Ranks) -> tuple[RunConfig, Sources]:
         found.append(retry(lambda: find_sources(config.data, config.max_seq_len, own), patience))
         return [split.fingerprint for split in (*found[0].train.values(), *found[0].validation.values())]
 
-    fingerprints = ranks.each(find)
+    fingerprints = ranks.on_every_rank(find)
     if odd := [rank for rank, own in enumerate(fingerprints) if own != fingerprints[0]]:
         raise UserError(f"Ranks 0 and {odd[0]} find different data at the same paths. Give every node the same copy.")
     tokenizer = found[0].tokenizer

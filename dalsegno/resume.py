@@ -49,7 +49,7 @@ def check_launch(setup: Setup, folder: RunFolder) -> None:
         raise UserError(f"{folder.store.url} has checkpoints, and autoresume is off. Choose another save_folder.")
     newest = Checkpoint(folder.store, usable[0], folder.patience)
     with contextlib.suppress(Corrupt):  # damage is reported when the checkpoint is loaded
-        folder.ranks.first(lambda: check_resume(setup, newest))
+        folder.ranks.on_rank_zero(lambda: check_resume(setup, newest))
 
 
 def restore(
@@ -93,7 +93,7 @@ class _Loader:
         checkpoint, metrics = load_newest_intact(checkpoints, self._load_training_state)
         log.info(f"Resuming from the checkpoint of {checkpoint.id}.")
         up_to_here = checkpoints[checkpoints.index(checkpoint) :]
-        history = self.folder.ranks.first(lambda: _read_history(up_to_here))
+        history = self.folder.ranks.on_rank_zero(lambda: _read_history(up_to_here))
         return StartingPoint(checkpoint.state, metrics, history, saved=True)
 
     def start_from(self, stored: StoredModel) -> StartingPoint:
@@ -111,8 +111,8 @@ class _Loader:
                 log.info(f"Starting from step {checkpoint.id.step} of {config.load_path}.")
                 return StartingPoint(checkpoint.state, metrics)
             self._download_to_staging(checkpoint)
-        changes = ranks.first(lambda: check_warm_start(self.setup, stored))
-        ranks.each(lambda: load_weights(self.net, stored))
+        changes = ranks.on_rank_zero(lambda: check_warm_start(self.setup, stored))
+        ranks.on_every_rank(lambda: load_weights(self.net, stored))
         with_changes = "".join(f", with {change}" for change in changes)
         log.info(f"Starting from the weights of {stored.name}{with_changes}.")
         return StartingPoint()
@@ -134,7 +134,7 @@ class _Loader:
             return changes
 
         self._download_to_staging(checkpoint)
-        changes_by_rank = ranks.each(load_on_this_rank)
+        changes_by_rank = ranks.on_every_rank(load_on_this_rank)
         for change in changes_by_rank[0]:
             log.info(f"Changed since the checkpoint, and applied: {change}")
         return metrics

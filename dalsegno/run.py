@@ -39,7 +39,7 @@ def train(config: RunConfig, stop: StopRequest, callbacks: Callable[[], Sequence
         stack.callback(watchdog.stop)
         setup = build_setup(config)
         ranks = setup.layout.ranks
-        location = config.save_folder or ranks.first(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
+        location = config.save_folder or ranks.on_rank_zero(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
         code, first = None, True
         while code is None:
             code = _run_attempt(setup, location, stop, watchdog, callbacks(), first)

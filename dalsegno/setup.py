@@ -85,7 +85,7 @@ def build_setup(config: RunConfig) -> Setup:
         config.phases(clock)
     rate, origin = peak_flops(machine.device, machine.dtype)
     microbatch = _microbatch(config, machine, layout)
-    kernels = layout.ranks.first(lambda: choose_kernels(config, machine, microbatch))
+    kernels = layout.ranks.on_rank_zero(lambda: choose_kernels(config, machine, microbatch))
     return Setup(
         config, machine, layout, objective, data, clock, layout.ranks.sum([rate])[0], origin, microbatch, kernels
     )

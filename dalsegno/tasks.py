@@ -44,5 +44,5 @@ def _load_task(config: TaskConfig, tokenizer: Tokenizer, layout: Layout, store_t
     def read_with_retries() -> list[Item]:
         return retry(lambda: read_items(config), store_timeout)
 
-    items = layout.ranks.first(read_with_retries)
+    items = layout.ranks.on_rank_zero(read_with_retries)
     return MultipleChoiceTask(items, config.convention, tokenizer, layout)

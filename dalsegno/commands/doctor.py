@@ -31,11 +31,11 @@ def doctor(
 ) -> None:
     """Check that this machine is fit for a run. Each failure names its cure, and the exit code is then 1."""
     from dalsegno.doctor.diagnosis import diagnose, format_report, read_arguments
-    from dalsegno.launcher import Placement, visible_gpus
+    from dalsegno.launcher import LaunchConfig, visible_gpus
 
     config, left_out = read_arguments(arguments or [], timeout)
     gpus = 0 if config.device == "cpu" else visible_gpus()
-    placement = Placement(ranks or gpus or 2, nodes, node_rank, master_addr, master_port)
+    placement = LaunchConfig(ranks or gpus or 2, nodes, node_rank, master_addr, master_port)
     report = redact(diagnose(config, placement, timeout, left_out))
     print(json.dumps(report, indent=2) if as_json else format_report(report), flush=True)
     if not report["ok"]:

@@ -11,7 +11,7 @@ from dalsegno.config import RunConfig
 from dalsegno.config_file import load_config
 from dalsegno.doctor.check import Check, Outcome
 from dalsegno.doctor.workers import Worker, run_workers
-from dalsegno.launcher import Placement
+from dalsegno.launcher import LaunchConfig
 from llm.errors import Unavailable
 
 ANSWER_TIMEOUT = 30.0  # seconds, for a driver, another rank or a store
@@ -114,7 +114,7 @@ def _load(source: str, overrides: Sequence[str], timeout: float | None) -> RunCo
 
 
 def diagnose(
-    config: RunConfig, placement: Placement, timeout: float | None = None, left_out: Sequence[Check] = ()
+    config: RunConfig, placement: LaunchConfig, timeout: float | None = None, left_out: Sequence[Check] = ()
 ) -> dict[str, Any]:
     """Run the checks, and return the report. `timeout` replaces each check's own."""
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from dalsegno.config import RunConfig
 from dalsegno.doctor.check import Failure, Skipped
 from llm.checkpoint.lock import FolderLock
-from llm.checkpoint.records import RUN, RUN_VERSION
+from llm.checkpoint.records import RUN_FILE, RUN_VERSION
 from llm.config.data import PrepareConfig
 from llm.data.dataset import Split, read_shard, read_tokens
 from llm.data.inputs import InputNotFound, find_inputs
@@ -63,7 +63,7 @@ def check_store(config: RunConfig) -> str:
     found = []
     if config.save_folder:
         store = open_store(config.save_folder)
-        if identity := store.read_json(RUN):
+        if identity := store.read_json(RUN_FILE):
             check_version(f"The run folder {store.url}", identity.get("version"), RUN_VERSION)
         _probe(store, exclusive=True)
         _probe(open_store(cache_root()), exclusive=False)
@@ -72,9 +72,9 @@ def check_store(config: RunConfig) -> str:
         _probe(open_store(config.compile_cache), exclusive=False)
         found.append(f"{config.compile_cache} can be written")
     if config.load_path:
-        from dalsegno.stored import with_origin  # slow to import
+        from dalsegno.stored import read_starting_model  # slow to import
 
-        with_origin(config.save_folder, config.load_path, lambda stored: stored.description)
+        read_starting_model(config.save_folder, config.load_path, lambda stored: stored.description)
         found.append("the starting weights are there")
     return "; ".join(found)
 

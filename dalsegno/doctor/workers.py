@@ -20,7 +20,7 @@ import psutil
 from dalsegno import messages
 from dalsegno.config import RunConfig
 from dalsegno.doctor.check import Check, Failure, Outcome, Skipped
-from llm.errors import RunError, explain
+from llm.errors import RunError, from_os_error
 
 _IMPORT_TIMEOUT = 180.0  # seconds; torch can take minutes to import from a cold network file system
 _PROCESSES: Any = multiprocessing.get_context("spawn")
@@ -151,7 +151,7 @@ def _cause_and_cure(error: Exception, general_cure: str) -> tuple[str, str]:
     if isinstance(error, Failure):
         return error.cause, error.cure
     if isinstance(error, OSError):
-        return str(explain(error)), general_cure
+        return str(from_os_error(error)), general_cure
     if isinstance(error, RunError):
         # The project's errors give the cause in their first sentence, and the cure after it.
         cause, *rest = re.split(r"(?<=\.) (?=[A-Z])", str(error), maxsplit=1)
@@ -171,7 +171,7 @@ def _serve(pipe: Connection, config: RunConfig, environment: Mapping[str, str], 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
     # Back to the default, as in a run. Under "spawn", a lock that a library makes is reported as leaked on a kill.
     multiprocessing.set_start_method(None, force=True)
-    messages.start(quiet=True)
+    messages.configure_logging(quiet=True)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     while True:
         check = pipe.recv()

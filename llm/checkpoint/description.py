@@ -36,7 +36,7 @@ class ModelDescription(Section):
     @classmethod
     def _only_masks(cls, masks: dict[str, Any]) -> dict[str, Any]:
         """With other keys of `data`, a stored model could choose the data that it is scored on."""
-        if others := masks.keys() - set(_MASKS):
+        if others := masks.keys() - set(_MASK_KEYS):
             raise ValueError(f"{sorted(others)} are not mask settings")
         return masks
 

@@ -59,18 +59,18 @@ class RunFolder:
     def claim(self, check_access: bool = True) -> None:
         """Become the newest attempt. From here on, older attempts commit and delete nothing."""
         if not self.remote:
-            self.ranks.first(self._lock_run_folder)
+            self.ranks.on_rank_zero(self._lock_run_folder)
         self.run_id = self._request(self._read_or_create_run_id)
-        self._attempt_record = self.ranks.first(lambda: _new_attempt_record(self.ranks.world))
+        self._attempt_record = self.ranks.on_rank_zero(lambda: _new_attempt_record(self.ranks.world))
         self.attempt = self._request(self._take_attempt_number)
         if check_access:
-            self.ranks.each(self._check_access)
+            self.ranks.on_every_rank(self._check_access)
         self.rollbacks = self._request(lambda: read_rollbacks(self.store))
         if self.remote:
             self.disk = LocalStore(staging_root(self.store) / f"attempt-{self.attempt}")
             recovery = UploadRecovery(self.store, self.ranks, self.patience, self.run_id, self.rollbacks)
             recovery.run(self.listing(), commit=lambda manifest: self._request(lambda: self.write_manifest(manifest)))
-            self.ranks.each(self._lock_staging_folder)
+            self.ranks.on_every_rank(self._lock_staging_folder)
         else:
             self.disk = LocalStore(Path(self.store.url))
 
@@ -115,7 +115,7 @@ class RunFolder:
 
     def _request(self, request: Callable[[], T]) -> T:
         """Call `request` on rank 0, retrying through an outage, and give every rank the result."""
-        return self.ranks.first(lambda: retry(request, self.patience))
+        return self.ranks.on_rank_zero(lambda: retry(request, self.patience))
 
     def _try_lock(self, folder: Path, wait: float) -> bool:
         lock = FolderLock(folder)

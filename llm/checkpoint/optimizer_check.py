@@ -32,8 +32,8 @@ def check_optimizer_state(
     for name, parameter in net.named_parameters():
         _fill_randomly(parameter, name)
     trial = OptimizerState(net, build_another())
-    ranks.each(lambda: _take_trial_steps(net, trial.optimizer))
-    _check_same_on_all_ranks(trial, ranks.each(lambda: _replicated_values(trial)))
+    ranks.on_every_rank(lambda: _take_trial_steps(net, trial.optimizer))
+    _check_same_on_all_ranks(trial, ranks.on_every_rank(lambda: _replicated_values(trial)))
     _, encoder = trial.encode()
     state.example_scalars = {name: tensor for name, tensor in encoder.replicated.items() if tensor.numel() == 1}
     return state

@@ -116,10 +116,10 @@ class Saver:
 
     def _write(self, shards: dict[str, TensorShard], small_files: SmallFiles, manifest: Manifest, last: bool) -> None:
         """The background thread's part of a save."""
-        self.ranks.each(lambda: _check_finite(shards, manifest.step))
+        self.ranks.on_every_rank(lambda: _check_finite(shards, manifest.step))
         uploader = self.uploader
         if uploader is not None:
-            dropped = self.ranks.first(lambda: uploader.make_room(manifest, last))
+            dropped = self.ranks.on_rank_zero(lambda: uploader.make_room(manifest, last))
             if dropped is not None:
                 self.folder.delete_from_disk(dropped)
         try:
@@ -128,17 +128,17 @@ class Saver:
             self.folder.delete_from_disk(manifest.id)
             raise
         if uploader is None:
-            self.ranks.first(lambda: self.history.commit(complete))
+            self.ranks.on_rank_zero(lambda: self.history.commit(complete))
         else:
-            self.ranks.each(lambda: self._stage_manifest(complete))
-            self.ranks.first(lambda: uploader.add(complete))
+            self.ranks.on_every_rank(lambda: self._stage_manifest(complete))
+            self.ranks.on_rank_zero(lambda: uploader.add(complete))
 
     def _write_files(self, shards: dict[str, TensorShard], small_files: SmallFiles, manifest: Manifest) -> Manifest:
         """Write all files but the manifest, and return the manifest that lists them."""
         rank_files = _RankFiles(records={}, indexes=[])
-        self.ranks.each(lambda: self._write_shards(shards, manifest.id, rank_files))
+        self.ranks.on_every_rank(lambda: self._write_shards(shards, manifest.id, rank_files))
         all_rank_files = self.ranks.collect(rank_files)
-        records = self.ranks.first(lambda: self._write_small_files(small_files, manifest.id, all_rank_files))
+        records = self.ranks.on_rank_zero(lambda: self._write_small_files(small_files, manifest.id, all_rank_files))
         return dataclasses.replace(manifest, files=records)
 
     def _write_shards(self, shards: dict[str, TensorShard], checkpoint_id: CheckpointId, written: _RankFiles) -> None:

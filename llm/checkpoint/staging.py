@@ -50,7 +50,7 @@ class UploadRecovery:
         """Call on all ranks. `listing` is what the store has; `commit` is called for each completed checkpoint."""
         with contextlib.ExitStack() as locks:
             folders = self._lock_abandoned_folders(locks)
-            uploads_by_rank = self.ranks.each(lambda: self._upload_folders(folders, listing))
+            uploads_by_rank = self.ranks.on_every_rank(lambda: self._upload_folders(folders, listing))
             _commit_complete([upload for uploads in uploads_by_rank for upload in uploads], commit)
             for folder in folders:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -79,7 +79,7 @@ class Uploader:
 
     def _run(self) -> None:
         try:
-            while manifest := self.ranks.first(self._wait_for_next):
+            while manifest := self.ranks.on_rank_zero(self._wait_for_next):
                 self._try_upload(manifest)
         except BaseException as error:
             self.error = error
@@ -103,9 +103,9 @@ class Uploader:
     def _try_upload(self, manifest: Manifest) -> None:
         """Upload and commit a checkpoint. After a failure it stays in the queue."""
         try:
-            self.ranks.first(self.folder.check_newest)
-            self.ranks.each(lambda: self._upload_rank_files(manifest))
-            self.ranks.first(lambda: self._commit(manifest))
+            self.ranks.on_rank_zero(self.folder.check_newest)
+            self.ranks.on_every_rank(lambda: self._upload_rank_files(manifest))
+            self.ranks.on_rank_zero(lambda: self._commit(manifest))
         except Superseded:
             raise
         except RunError as error:

@@ -89,7 +89,7 @@ class _CheckedDataset(StreamingDataset):
             raise UserError(f"data.cache_limit must hold at least four shards: {min_cache_limit:,} bytes.")
 
         # The ranks of a node share Streaming's state through memory-mapped files in this folder.
-        job_id = ranks.first(lambda: uuid.uuid4().hex)
+        job_id = ranks.on_rank_zero(lambda: uuid.uuid4().hex)
         state_folder = Path(tempfile.gettempdir(), f"dalsegno-{job_id}")
         state_folder.mkdir(exist_ok=True)
         with compat.streaming_state_in(state_folder):

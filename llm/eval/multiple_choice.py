@@ -29,7 +29,7 @@ class MultipleChoiceTask:
         def tokenize_items() -> None:
             self.requests = [_tokenize_item(item, convention, tokenizer) for item in self.local_items]
 
-        layout.ranks.each(tokenize_items)  # so that an error on one rank is raised on all
+        layout.ranks.on_every_rank(tokenize_items)  # so that an error on one rank is raised on all
 
     def ending_nll(self, net: Transformer, batch_tokens: int) -> list[list[float]]:
         """Return the negative log-likelihood of each choice of each of this rank's items."""

@@ -43,7 +43,7 @@ class Ranks:
             dist.all_reduce(tensor, group=self._group)
         return tensor.tolist()
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def on_every_rank(self, work: Callable[[], T]) -> list[T]:
         """Do `work` on every rank and gather the results. If it fails on any, all raise the same error."""
         result: Any
         try:
@@ -58,7 +58,7 @@ class Ranks:
                 raise outcome
         return results
 
-    def first(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0, and give every rank its result or its error."""
-        results: list[Any] = self.each(work if self.rank == 0 else lambda: None)
+        results: list[Any] = self.on_every_rank(work if self.rank == 0 else lambda: None)
         return results[0]

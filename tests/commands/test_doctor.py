@@ -21,7 +21,7 @@ from dalsegno.config_file import load_config
 from dalsegno.doctor import devices, diagnosis, kernels, workers
 from dalsegno.doctor.check import Check
 from dalsegno.doctor.diagnosis import COMPILE, DATA, DEVICE, EXPERTS, FLOAT8, KERNELS, LIBRARIES, RANKS, STORE
-from dalsegno.launcher import Placement, free_port
+from dalsegno.launcher import LaunchConfig, free_port
 from llm import compat
 from llm.checkpoint.lock import FolderLock
 from llm.errors import Unavailable
@@ -160,14 +160,14 @@ def ranks_with_a_faulty_link(config):
 
 def test_a_collective_that_is_wrong_on_one_rank(configure):
     check = dataclasses.replace(RANKS, function=f"{__name__}:ranks_with_a_faulty_link", timeout=120)
-    ranks = [workers.Worker([check], configure(), environment) for environment in Placement(2).environments()]
+    ranks = [workers.Worker([check], configure(), environment) for environment in LaunchConfig(2).environments()]
     workers.run_workers(ranks)
     assert all("gave wrong values" in rank.outcomes[0].detail for rank in ranks)
 
 
 def test_a_node_that_never_comes(configure, monkeypatch):
     monkeypatch.setattr(diagnosis, "RANKS", dataclasses.replace(RANKS, timeout=1))
-    report = diagnosis.diagnose(configure(), Placement(1, 2, 0, "127.0.0.1", free_port()))
+    report = diagnosis.diagnose(configure(), LaunchConfig(1, 2, 0, "127.0.0.1", free_port()))
     assert [check["name"] for check in report["checks"] if not check["ok"]] == ["ranks"] and not report["ok"]
     assert "NCCL_SOCKET_IFNAME" in by_name(report)["ranks"]["cure"]
     assert not by_name(report)["kernels"]["skipped"]

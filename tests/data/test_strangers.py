@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from llm.eval.judge import Judge
 from streaming import MDSWriter
 
 from callbacks.compile_cache import CompileCache
@@ -17,6 +16,7 @@ from dalsegno.models import load_model
 from llm.data.dataset import open_dataset
 from llm.data.tokenizer import load_tokenizer
 from llm.errors import Corrupt, UserError
+from llm.eval.reference_lm import ReferenceLM
 from llm.stores import open_store
 from llm.stores.base import checksum
 from tests.harness import ROOT, Launch, command
@@ -131,7 +131,7 @@ def test_a_hugging_face_folder_with_its_own_code_is_refused_without_asking(tmp_p
     with pytest.raises(UserError, match="code of its own"):
         load_tokenizer(str(tmp_path))
     with pytest.raises(UserError, match=r"custom code|execute the configuration file"):
-        Judge(str(tmp_path))
+        ReferenceLM(str(tmp_path))
     assert not (tmp_path / "ran").exists()
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 from composer import Callback
-from llm.eval.writer import Writer
+
+from llm.eval.text_generator import TextGenerator
 
 _DRIVER = ctypes.CDLL(None)
 _COUNTERS = ("launches", "matmuls", "collectives")
@@ -84,13 +85,13 @@ class Recorder(Callback):
         phase.graph_breaks += torch._dynamo.utils.counters.pop("graph_break", {})
 
     def _split_off_samples(self):
-        sample = Writer.sample
+        sample = TextGenerator.sample
 
         def sample_in_its_own_phase(*arguments, **options):
             self.begin("samples")
             return sample(*arguments, **options)
 
-        Writer.sample = sample_in_its_own_phase
+        TextGenerator.sample = sample_in_its_own_phase
 
     def _note_launch(self, kernel):
         self.phases[-1].kernels[kernel.decode()] += 1

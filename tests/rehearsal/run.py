@@ -26,7 +26,7 @@ def rehearse(source, overrides, ranks, folder, winners=()):
     values.skip_large_draws()
     values.save_first_rows_only()
     peers.play_rank_zero_of(ranks)
-    messages.start("stdout", quiet=False)
+    messages.configure_logging("stdout", quiet=False)
     arguments = [source, *_cuts(load_config(source, overrides), ranks, folder), *overrides]
     recorder = Recorder()
     try:
