@@ -1,7 +1,8 @@
 PYTHON ?= python3
 # The torch that Composer pins has no build for Python 3.14. Where no older Python is installed, uv fetches one.
 VENV_PYTHON ?= >=3.11,<3.14
-PINNED_TESTS ?= tests/kernels tests/model tests/training tests/checkpoint tests/data
+PINNED_TESTS ?= $(addprefix tests/,callbacks checkpoint compat data eval hf kernels model models objectives optim parallel \
+	stores trackers training)
 PYTEST_ARGS ?= -n 2
 
 UV := .tools/bin/uv
@@ -28,7 +29,7 @@ test-pinned: install .venv-pinned/.installed
 	DALSEGNO_OTHER_LANE=$(abspath $(BIN)/python) .venv-pinned/bin/pytest $(PYTEST_ARGS) $(PINNED_TESTS)
 
 docs: install
-	$(BIN)/python -m dalsegno.config_reference > docs/config-reference.md
+	$(BIN)/python -m dalsegno.config.reference > docs/config-reference.md
 
 # The CUDA path on a stand-in driver: see docs/rehearsal.md.
 rehearse: install .venv-pinned/.installed

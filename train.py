@@ -1,6 +1,6 @@
 """composer train.py yamls/1b.yaml [key=value ...]"""
 
-from dalsegno.rank import main
+from dalsegno.launch.rank import main
 
 if __name__ == "__main__":
     main()

@@ -19,8 +19,8 @@ from typing import Any
 from benchmarks import audit
 from benchmarks.common import note, parser
 from benchmarks.servers import BUCKET, Gate, client, s3_server
-from dalsegno.launcher import visible_gpus
-from dalsegno.printing import show
+from dalsegno.commands.printing import show
+from dalsegno.planning.gpu_count import visible_gpus
 from llm.errors import EXIT_STOPPED
 
 PHASES = ("step", "save", "upload", "evaluation")

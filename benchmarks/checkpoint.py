@@ -11,16 +11,16 @@ import torch
 from composer import Callback, DataSpec, Logger, State, Trainer
 
 from benchmarks.common import note, parser
-from dalsegno.config_file import load_config
-from dalsegno.printing import show
-from dalsegno.run import train
-from dalsegno.setup import build_setup
-from dalsegno.signals import StopRequest
+from dalsegno.commands.printing import show
+from dalsegno.config.load import load_config
+from dalsegno.training.loop import train
+from dalsegno.training.setup import build_setup
+from dalsegno.training.signals import StopRequest
 from llm.checkpoint.optimizer import built_in_tensors
 from llm.checkpoint.state import model_tensors
-from llm.composer_model import split_batch
 from llm.optim.build import build_optimizer
 from llm.parallel.plan import initialize
+from llm.training.composer_model import split_batch
 
 
 class Gaps(Callback):

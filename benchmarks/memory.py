@@ -16,11 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.common import note, parser
-from dalsegno.config import RunConfig
-from dalsegno.config_file import load_config
-from dalsegno.printing import show
-from dalsegno.sizing import Sizing
-from llm.composer_model import LanguageModel, split_batch
+from dalsegno.commands.printing import show
+from dalsegno.config.load import load_config
+from dalsegno.config.run import RunConfig
+from dalsegno.planning.sizing import Sizing
 from llm.model.transformer import Transformer
 from llm.objectives.build import build_objective
 from llm.optim.build import build_optimizer
@@ -28,6 +27,7 @@ from llm.parallel.local import local
 from llm.parallel.mesh import arrange
 from llm.parallel.plan import initialize, parallelize
 from llm.parallel.ranks import Ranks
+from llm.training.composer_model import LanguageModel, split_batch
 
 REAL = {
     "vocabulary": ["tiny", "model.vocab_size=16384", "global_train_batch_size=4", "optimizer={name: adamw}"],

@@ -15,10 +15,10 @@ from benchmarks.common import foundry_python, median_seconds, parser
 from benchmarks.layers import one_block, there_and_back
 from benchmarks.race import Rival, race
 from benchmarks.train import Shape, write_config, write_data
-from dalsegno.printing import show
+from dalsegno.commands.printing import show
 from llm.errors import UserError
-from llm.model.backends import choose_backend
 from llm.model.context import Context
+from llm.model.feed_forwards.backends import choose_backend
 
 TOP_K = 2
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from benchmarks.common import parser
 from benchmarks.race import Rival, race
 from benchmarks.train import SHAPES, write_config, write_data
-from dalsegno.launcher import visible_gpus
-from dalsegno.printing import show
+from dalsegno.commands.printing import show
+from dalsegno.planning.gpu_count import visible_gpus
 
 
 def main() -> None:

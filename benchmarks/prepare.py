@@ -11,8 +11,8 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from benchmarks.common import Cost, foundry_python, measure, note, parser
-from dalsegno.printing import show
-from llm.data.inputs import DEMO_CORPUS, find_inputs
+from dalsegno.commands.printing import show
+from llm.data.prepare.inputs import DEMO_CORPUS, find_inputs
 from llm.data.tokenizer import END_OF_TEXT
 
 TOKENIZER, LENGTH = "openai-community/gpt2", 2048
@@ -37,8 +37,8 @@ def write_corpus(path: Path, lines: list[str], size: float) -> None:
 
 
 def loader_rate(data: Path) -> float:
-    from dalsegno.config_file import load_config
-    from dalsegno.setup import build_setup
+    from dalsegno.config.load import load_config
+    from dalsegno.training.setup import build_setup
 
     settings = [f"data.path={data}", f"max_seq_len={LENGTH}", "global_train_batch_size=8", "device=cpu"]
     batches = iter(build_setup(load_config("tiny", settings)).data.train)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dalsegno.launcher import free_port
+from dalsegno.launch.launcher import free_port
 
 BUCKET = "bucket"
 CREDENTIALS = {

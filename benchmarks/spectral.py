@@ -8,9 +8,9 @@ import torch
 
 from benchmarks.common import median_seconds, parser
 from benchmarks.layers import one_block, there_and_back
-from dalsegno.printing import show
+from dalsegno.commands.printing import show
 from llm.model.context import token_positions
-from llm.model.filters import top_eigenpairs
+from llm.model.mixers.filters import top_eigenpairs
 
 WIDTH, LENGTH = 256, 8192
 

@@ -18,7 +18,7 @@ import dalsegno
 from benchmarks.common import note, parser
 from benchmarks.curves import draw
 from dalsegno import messages
-from dalsegno.printing import show
+from dalsegno.commands.printing import show
 
 RATES, SEEDS = (1e-3, 2e-3, 4e-3, 8e-3), (17, 18, 19)
 ADAMW = ("scheduler={name: cosine, t_warmup: 0.05dur}", "callbacks.averaging={}")

@@ -10,8 +10,8 @@ import numpy as np
 
 from benchmarks.common import foundry_python, parser
 from benchmarks.race import Rival, race, time_starts
-from dalsegno.launcher import visible_gpus
-from dalsegno.printing import show
+from dalsegno.commands.printing import show
+from dalsegno.planning.gpu_count import visible_gpus
 from llm.data.mds import SplitWriter
 from llm.data.tokenizer import END_OF_TEXT, load_tokenizer
 from llm.stores.local import LocalStore
@@ -117,7 +117,7 @@ def compare(shape: Shape, steps: int, gpu: bool, foundry: bool, float8: bool, fo
 def _mfu(flops: float) -> float | None:
     import torch
 
-    from llm.hardware import listed_flops
+    from llm.kernels.hardware import listed_flops
 
     peak = listed_flops(torch.cuda.get_device_name())
     return flops / peak if peak else None

@@ -9,12 +9,12 @@ import torch
 from composer import Callback, Logger, State
 from composer.utils import model_eval_mode
 
-from llm.composer_model import LanguageModel, split_batch
-from llm.host_copy import HostCopy
+from llm.kernels.host_copy import HostCopy
 from llm.objectives.base import Batch
 from llm.optim.averages import Average, Weights
 from llm.parallel.ranks import Ranks
-from llm.step import StepStatus
+from llm.training.composer_model import LanguageModel, split_batch
+from llm.training.step import StepStatus
 
 log = logging.getLogger("dalsegno")
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from llm.checkpoint.manifest import Manifest
 from llm.checkpoint.saver import Saver, SmallFiles
-from llm.host_copy import finish_queued_work
-from llm.step import StepStatus
+from llm.kernels.host_copy import finish_queued_work
+from llm.training.step import StepStatus
 
 
 class Checkpointer(Callback):

@@ -8,7 +8,7 @@ from composer import Callback, Logger, State
 
 from llm.parallel.gradients import squared_norm_share
 from llm.parallel.local import local
-from llm.step import StepStatus
+from llm.training.step import StepStatus
 
 
 class Gradients(Callback):

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from composer import Callback, Logger, State
 
 from llm.config.callbacks import LoadBalancingConfig
-from llm.host_copy import HostCopy
-from llm.model.router import Router
+from llm.kernels.host_copy import HostCopy
+from llm.model.feed_forwards.router import Router
 from llm.model.transformer import Transformer
-from llm.step import StepStatus
+from llm.training.step import StepStatus
 
 log = logging.getLogger("dalsegno")
 

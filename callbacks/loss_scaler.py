@@ -5,7 +5,7 @@ from typing import Any
 
 from composer import Callback, Logger, State
 
-from llm.step import StepStatus
+from llm.training.step import StepStatus
 
 
 class LossScaler(Callback):

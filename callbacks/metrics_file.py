@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from llm.step_logger import StepLogger, Values
 from llm.stores.local import atomic_write
+from llm.training.step_logger import StepLogger, Values
 
 
 class MetricsFile(StepLogger):

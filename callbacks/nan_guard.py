@@ -8,7 +8,7 @@ from typing import Any
 from composer import Callback, Logger, State
 
 from llm.config.callbacks import NanGuardConfig
-from llm.step import StepStatus
+from llm.training.step import StepStatus
 
 log = logging.getLogger("dalsegno")
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from composer import Logger, State
 
-from llm.step_logger import StepLogger, Values
 from llm.trackers.base import Tracker, scalars_and_histograms
+from llm.training.step_logger import StepLogger, Values
 
 log = logging.getLogger("dalsegno")
 MAX_WAITING = 20_000  # rows; the oldest make room

@@ -9,7 +9,6 @@ from typing import Any
 from composer import Callback, Logger, State
 from composer.utils import model_eval_mode
 
-from llm.composer_model import LanguageModel
 from llm.config.callbacks import SamplingConfig
 from llm.errors import RunError, UserError
 from llm.eval.generate import SamplingParams
@@ -19,6 +18,7 @@ from llm.optim.averages import Weights
 from llm.parallel.ranks import Ranks
 from llm.seeds import derive_seed
 from llm.stores import Store
+from llm.training.composer_model import LanguageModel
 
 log = logging.getLogger("dalsegno")
 

@@ -7,11 +7,11 @@ import torch
 from composer import Callback, Logger, State
 from torch import Tensor
 
-from llm.host_copy import HostCopy, finish_queued_work
+from llm.kernels.host_copy import HostCopy, finish_queued_work
 from llm.model.transformer import OutputLayer, Readout, Transformer
 from llm.parallel.gradients import squared_norm_share
 from llm.parallel.ranks import Ranks
-from llm.step import StepStatus
+from llm.training.step import StepStatus
 
 _LOGITS_AT_ONCE = 2**25
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from llm.model.transformer import Transformer
 from llm.parallel.mesh import Layout
-from llm.step import StepStatus
+from llm.training.step import StepStatus
 
 DATA_WAIT = "data_wait"
 FORWARD = "forward"

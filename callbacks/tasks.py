@@ -6,9 +6,9 @@ from collections.abc import Callable
 from composer import Callback, Logger, State
 from composer.utils import model_eval_mode
 
-from llm.composer_model import LanguageModel
 from llm.eval.multiple_choice import MultipleChoiceTask
 from llm.optim.averages import Weights
+from llm.training.composer_model import LanguageModel
 
 log = logging.getLogger("dalsegno")
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from composer import Callback, Logger, State
 
-from llm.step import StepStatus
+from llm.training.step import StepStatus
 
 
 class Throughput(Callback):

@@ -6,9 +6,9 @@ import torch
 from composer import Callback, Logger, State
 
 from llm.eval.totals import LossTotals, batch_totals
-from llm.host_copy import finish_queued_work
+from llm.kernels.host_copy import finish_queued_work
 from llm.parallel.mesh import Layout
-from llm.step import StepStatus
+from llm.training.step import StepStatus
 
 
 class Validation(Callback):

@@ -1,5 +1,5 @@
 """python -m dalsegno"""
 
-from dalsegno.cli import main
+from dalsegno.commands.cli import main
 
 main()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dalsegno import messages
-from dalsegno.models import load_model
+from dalsegno.models.loaded import load_model
 from llm.errors import RunError, UserError
 from llm.eval.generate import SamplingParams, generate
 from llm.eval.likelihood import Request, require_causal, score_continuations

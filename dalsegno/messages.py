@@ -6,8 +6,8 @@ import os
 import sys
 import warnings
 
-from llm.credentials import redact
 from llm.errors import RunError, from_os_error
+from llm.stores.credentials import redact
 
 log = logging.getLogger("dalsegno")
 

@@ -1,4 +1,4 @@
-"""Every patch to another library. `tests/training/test_compat.py` shows that each is still needed."""
+"""Every patch to another library. `tests/compat/test_compat.py` shows that each is still needed."""
 
 import atexit
 import contextlib
@@ -18,7 +18,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from llm.host_copy import HostCopy
+from llm.kernels.host_copy import HostCopy
 from llm.parallel.ranks import Ranks
 
 

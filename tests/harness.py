@@ -13,16 +13,16 @@ import numpy as np
 import pytest
 
 from benchmarks import audit
-from dalsegno.launcher import LaunchConfig, free_port
+from dalsegno.launch.launcher import LaunchConfig, free_port
 from llm.config.data import PrepareConfig
-from llm.data import prepare as preparation
-from llm.data.job import Part, PrepareJob
+from llm.data.prepare import pipeline
+from llm.data.prepare.job import Part, PrepareJob
 from llm.stores import open_store
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared/data"
 FORKS = multiprocessing.get_context("forkserver")
-PRELOADED = ["dalsegno.run", "tests.hooks", "tests.harness", "torch._dynamo", "tests.frozen"]
+PRELOADED = ["dalsegno.training.loop", "tests.hooks", "tests.harness", "torch._dynamo", "tests.frozen"]
 FORKS.set_forkserver_preload(PRELOADED)
 BASE = {
     "max_seq_len": 16,
@@ -43,7 +43,7 @@ TENSOR = (FSDP, "parallelism.tensor_degree=2")
 def prepare(inputs, out, seq_len=16, *, workers=None, overwrite=False, part=(1, 1), val=(), **settings):
     config = PrepareConfig(**{"tokenizer": "bytes", "val_fraction": 0} | settings)
     job = PrepareJob(list(map(str, inputs)), seq_len, config, list(map(str, val)), Part(*part), out=str(out))
-    return preparation.prepare(job, str(out), workers=workers, overwrite=overwrite)
+    return pipeline.prepare(job, str(out), workers=workers, overwrite=overwrite)
 
 
 def command(*arguments, code=0, python=sys.executable):
@@ -79,7 +79,7 @@ def _enter(environment, log, work, arguments):
 
 
 def train_rank(arguments, hooks):
-    from dalsegno import rank
+    from dalsegno.launch import rank
 
     rank.main(arguments, lambda: copy.deepcopy(hooks))
 

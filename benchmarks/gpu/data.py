@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dalsegno.config import RunConfig
+from dalsegno.config.run import RunConfig
 from llm.data.mds import SplitWriter
 from llm.stores.local import LocalStore
 

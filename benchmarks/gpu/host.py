@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from llm.hardware import peak_flops
+from llm.kernels.hardware import peak_flops
 
 
 def main() -> None:

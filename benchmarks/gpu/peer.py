@@ -9,7 +9,7 @@ from typing import NoReturn
 import torch
 
 from benchmarks.gpu.stopwatch import Stopwatch, count_model
-from dalsegno.config_file import load_config
+from dalsegno.config.load import load_config
 from llm.config.model import ModelConfig
 
 

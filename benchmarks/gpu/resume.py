@@ -13,7 +13,7 @@ from benchmarks.gpu.cases import RESUME
 from benchmarks.gpu.data import write_data
 from benchmarks.gpu.results import Results
 from benchmarks.gpu.runner import Failed, Runner
-from dalsegno.config_file import load_config
+from dalsegno.config.load import load_config
 
 SAVE_STEP = 4
 KILL_STEP = 6

@@ -12,7 +12,7 @@ from benchmarks.gpu.data import write_data
 from benchmarks.gpu.results import Results
 from benchmarks.gpu.runner import Failed, Runner, TimedOut
 from benchmarks.gpu.steps import TOTAL_STEPS
-from dalsegno.config_file import load_config
+from dalsegno.config.load import load_config
 
 OURS = "dalsegno"
 PEERS = {"plain_loop": "benchmarks.gpu.plain_loop", "torchtitan": "benchmarks.gpu.titan"}

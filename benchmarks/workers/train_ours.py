@@ -4,12 +4,12 @@ import torch
 from composer import Callback, Logger, State
 
 from benchmarks.workers.turns import Turns
-from dalsegno import rank
-from dalsegno.config_file import load_config
-from dalsegno.setup import build_setup
-from llm.composer_model import split_batch
+from dalsegno.config.load import load_config
+from dalsegno.launch import rank
+from dalsegno.training.setup import build_setup
 from llm.optim.build import build_optimizer
 from llm.parallel.plan import initialize
+from llm.training.composer_model import split_batch
 
 
 class Pace(Callback):

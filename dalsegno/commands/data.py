@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from dalsegno.commands.options import AsJson
-from dalsegno.printing import show
+from dalsegno.commands.printing import show
 from llm.errors import EXIT_FAILED, UserError
 
 
@@ -45,8 +45,8 @@ def prepare(
     from rich.progress import DownloadColumn, Progress
 
     from llm.config.data import PrepareConfig
-    from llm.data import prepare as preparation
-    from llm.data.job import Part, PrepareJob
+    from llm.data.prepare import pipeline
+    from llm.data.prepare.job import Part, PrepareJob
 
     try:
         settings = PrepareConfig(**{key: given[key] for key in PrepareConfig.model_fields})
@@ -61,7 +61,7 @@ def prepare(
     columns = (*Progress.get_default_columns(), DownloadColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("Tokenizing", total=None)
-        result = preparation.prepare(
+        result = pipeline.prepare(
             job,
             out,
             workers=workers,
@@ -73,7 +73,7 @@ def prepare(
 
 def merge(folder: Annotated[str, Argument(help="The --out of the parts.")], as_json: AsJson = False) -> None:
     """Make one data set of the parts from `prepare --part`."""
-    from llm.data import merge as merging
+    from llm.data.prepare import merge as merging
 
     show(merging.merge(folder), as_json)
 
@@ -84,7 +84,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Describe what is stored, and verify its checksums. Exits with 1 if anything is damaged."""
-    from dalsegno import inspection
+    from dalsegno.commands import inspection
 
     result = inspection.inspect(path, rows)
     show(result, as_json)

@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 from dalsegno.commands.options import AsJson
-from llm.credentials import redact
 from llm.errors import EXIT_FAILED
+from llm.stores.credentials import redact
 
 
 def doctor(
@@ -31,7 +31,8 @@ def doctor(
 ) -> None:
     """Check that this machine is fit for a run. Each failure names its cure, and the exit code is then 1."""
     from dalsegno.doctor.diagnosis import diagnose, format_report, read_arguments
-    from dalsegno.launcher import LaunchConfig, visible_gpus
+    from dalsegno.launch.launcher import LaunchConfig
+    from dalsegno.planning.gpu_count import visible_gpus
 
     config, left_out = read_arguments(arguments or [], timeout)
     gpus = 0 if config.device == "cpu" else visible_gpus()

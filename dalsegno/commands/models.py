@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from dalsegno.commands.options import AsJson
-from dalsegno.printing import show
+from dalsegno.commands.printing import show
 from llm.errors import UserError
 
 Convention = StrEnum("Convention", ["token", "harness"])
@@ -41,7 +41,7 @@ def generate(
     device: OnDevice = Device.auto,
 ) -> None:
     """Continue a prompt."""
-    from dalsegno.models import load_model
+    from dalsegno.models.loaded import load_model
 
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     print(
@@ -75,15 +75,16 @@ def eval(
         raise UserError(f"--{'convention' if convention else 'endings'} needs --task.")
     if not data and seq_len:
         raise UserError("--seq-len needs --data.")
-    from dalsegno import scoring
-    from dalsegno.launcher import LaunchConfig, launch, visible_gpus
+    from dalsegno.commands import eval_rank
+    from dalsegno.launch.launcher import LaunchConfig, launch
+    from dalsegno.planning.gpu_count import visible_gpus
     from llm.eval.job import EvalJob
 
     given["task"] = {"path": task, "convention": str(convention or "token"), "limit": limit} if task else None
     given["device"] = str(device)
     job = EvalJob(**{key: given[key] for key in EvalJob.model_fields})
     ranks = ranks or (1 if device == "cpu" else max(visible_gpus(), 1))
-    raise typer.Exit(launch([job.model_dump_json()], LaunchConfig(ranks), grace=10, module=scoring.__name__))
+    raise typer.Exit(launch([job.model_dump_json()], LaunchConfig(ranks), grace=10, module=eval_rank.__name__))
 
 
 def export(
@@ -96,7 +97,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a model's weights as safetensors, with its tokenizer."""
-    from dalsegno import exporting
+    from dalsegno.models import exporting
 
     kind = "bfloat16" if dtype == "bf16" else "float32"
     show(exporting.export(model, out, dtype=kind, format=format, average=average, overwrite=overwrite), as_json)
@@ -115,7 +116,7 @@ def average(
         shares = None if weights is None else [float(weight) for weight in weights.split(",")]
     except ValueError:
         raise UserError(f"--weights {weights}: give numbers with commas between them, as in 1,1,2.") from None
-    from dalsegno import exporting
+    from dalsegno.models import exporting
 
     show(exporting.average_models(models, out, shares, average=average, overwrite=overwrite), as_json)
 

@@ -14,7 +14,7 @@ def report(
 ) -> None:
     """Show a run, or compare several, on one HTML page."""
     from dalsegno.report.page import write_report
-    from llm.credentials import redact
+    from llm.stores.credentials import redact
 
     print(redact(write_report(runs, out)))
 

@@ -7,7 +7,7 @@ from typer import Option
 
 from dalsegno import messages
 from dalsegno.commands.options import AsJson, Config, Overrides
-from dalsegno.printing import show
+from dalsegno.commands.printing import show
 
 
 def train(
@@ -24,11 +24,12 @@ def train(
 ) -> None:
     """Train, or resume from the newest checkpoint. Exit code 75 means stopped and safe to run again.
 
-    Every config key is in docs/config-reference.md, which `python -m dalsegno.config_reference` also prints.
+    Every config key is in docs/config-reference.md, which `python -m dalsegno.config.reference` also prints.
     """
-    from dalsegno.config_errors import conflicts_as_user_error
-    from dalsegno.config_file import load_config
-    from dalsegno.launcher import LaunchConfig, launch, visible_gpus
+    from dalsegno.config.errors import conflicts_as_user_error
+    from dalsegno.config.load import load_config
+    from dalsegno.launch.launcher import LaunchConfig, launch
+    from dalsegno.planner.gpu_count import visible_gpus
 
     messages.configure_logging(quiet=True)  # rank 0 reads the config again, and says what there is to say
     settings = load_config(config, overrides or ())
@@ -51,10 +52,10 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Work out parameters, memory and time without training, and suggest a layout that fits."""
-    from dalsegno.config_file import load_config
+    from dalsegno.config.load import load_config
 
     settings = load_config(config, overrides or ())
 
-    from dalsegno import planning
+    from dalsegno.planning import planner
 
-    show(planning.plan(settings, planning.describe_cluster(device, count, per_node, memory_gb, tflops), mfu), as_json)
+    show(planner.plan(settings, planner.describe_cluster(device, count, per_node, memory_gb, tflops), mfu), as_json)

@@ -8,10 +8,10 @@ import torch._dynamo  # a device mesh imports it, which would take seconds out o
 import torch.distributed as dist
 from torch import Tensor
 
-from dalsegno.config import RunConfig
+from dalsegno.config.run import RunConfig
 from dalsegno.doctor.check import Failure, Skipped
-from dalsegno.launcher import visible_gpus
-from dalsegno.machine import Machine, set_up
+from dalsegno.planning.gpu_count import visible_gpus
+from dalsegno.planning.machine import Machine, set_up
 from llm.config.parallel import ParallelConfig
 from llm.kernels.race import agrees
 from llm.parallel.mesh import join

@@ -7,11 +7,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from dalsegno.config import RunConfig
-from dalsegno.config_file import load_config
+from dalsegno.config.load import load_config
+from dalsegno.config.run import RunConfig
 from dalsegno.doctor.check import Check, Outcome
 from dalsegno.doctor.workers import Worker, run_workers
-from dalsegno.launcher import LaunchConfig
+from dalsegno.launch.launcher import LaunchConfig
 from llm.errors import Unavailable
 
 ANSWER_TIMEOUT = 30.0  # seconds, for a driver, another rank or a store

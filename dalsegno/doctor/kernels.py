@@ -6,17 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dalsegno.config import RunConfig
+from dalsegno.config.run import RunConfig
 from dalsegno.doctor.check import Failure, Skipped
-from dalsegno.kernel_choice import check_kernels
-from dalsegno.machine import Machine, set_up
+from dalsegno.planning.machine import Machine, set_up
+from dalsegno.training.kernel_choice import check_kernels
 from llm.errors import RunError
-from llm.float8 import use_float8
+from llm.kernels.float8 import use_float8
 from llm.kernels.race import Result, race
-from llm.model.backends import choose_backend
-from llm.model.feed_forward import activate
+from llm.model.feed_forwards.backends import choose_backend
+from llm.model.feed_forwards.dense import activate
+from llm.model.feed_forwards.moe import Experts
 from llm.model.layers import Linear
-from llm.model.moe import Experts
 
 _CPU_TOKENS = 128  # a CPU would take minutes over a large model's whole sequence
 _EXPERTS = 8

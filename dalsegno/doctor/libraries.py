@@ -3,14 +3,14 @@
 import importlib
 import importlib.metadata
 
-from dalsegno.config import RunConfig
+from dalsegno.config.run import RunConfig
 
 
 def check_libraries(config: RunConfig) -> str:
     from llm import compat
 
     compat.import_composer()
-    importlib.import_module("dalsegno.run")
+    importlib.import_module("dalsegno.training.loop")
     packages = {
         "torch": "torch",
         "transformers": "transformers",

@@ -4,14 +4,14 @@ import tempfile
 import uuid
 from pathlib import Path
 
-from dalsegno.config import RunConfig
+from dalsegno.config.run import RunConfig
 from dalsegno.doctor.check import Failure, Skipped
 from llm.checkpoint.lock import FolderLock
 from llm.checkpoint.records import RUN_FILE, RUN_VERSION
 from llm.config.data import PrepareConfig
 from llm.data.dataset import Split, read_shard, read_tokens
-from llm.data.inputs import InputNotFound, find_inputs
-from llm.data.sources import missing_data_message, open_prepared
+from llm.data.prepare.inputs import InputNotFound, find_inputs
+from llm.data.prepare.sources import missing_data_message, open_prepared
 from llm.data.tokenizer import load_tokenizer
 from llm.errors import UserError, check_version
 from llm.stores import Store, cache_root, open_store
@@ -72,7 +72,7 @@ def check_store(config: RunConfig) -> str:
         _probe(open_store(config.compile_cache), exclusive=False)
         found.append(f"{config.compile_cache} can be written")
     if config.load_path:
-        from dalsegno.stored import read_starting_model  # slow to import
+        from llm.locate import read_starting_model  # slow to import
 
         read_starting_model(config.save_folder, config.load_path, lambda stored: stored.description)
         found.append("the starting weights are there")

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from dalsegno import messages
-from dalsegno.config import RunConfig
+from dalsegno.config.run import RunConfig
 from dalsegno.doctor.check import Check, Failure, Outcome, Skipped
 from llm.errors import RunError, from_os_error
 

@@ -15,9 +15,9 @@ from dalsegno.report.metrics import Metrics, read_metrics
 from dalsegno.report.timing import time_breakdown
 from llm.checkpoint.reader import Checkpoint, list_checkpoints
 from llm.checkpoint.records import RUN_FILE, RUN_VERSION, Rollback, read_records, read_rollbacks, record_numbers
-from llm.credentials import redact
 from llm.errors import Corrupt, UserError, check_version
 from llm.stores import Store
+from llm.stores.credentials import redact
 from llm.text import decode_text
 
 log = logging.getLogger("dalsegno")

@@ -18,12 +18,12 @@ from torch import Tensor
 from llm.checkpoint.description import ModelDescription
 from llm.checkpoint.stored import EXPORT_FILE, EXPORT_VERSION
 from llm.checkpoint.tensors import write_safetensors
-from llm.credentials import redact
 from llm.data.tokenizer import Tokenizer
 from llm.errors import RunError, UserError
 from llm.model.transformer import Transformer
 from llm.stores import cache_root, open_store
 from llm.stores.base import checksum
+from llm.stores.credentials import redact
 
 FILE_BYTES = 4 * 10**9  # the largest weight file, unless one tensor is larger
 _MARKER_FILES = (EXPORT_FILE, "config.json")  # a folder with one of these is a model: ours, or Hugging Face's

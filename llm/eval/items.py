@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from llm.config.tasks import Convention, TaskConfig
 from llm.data.hub import hub_file
-from llm.data.inputs import find_inputs, format_of
-from llm.data.readers import read_rows
-from llm.data.records import BadRecord, checked_text
+from llm.data.prepare.inputs import find_inputs, format_of
+from llm.data.prepare.readers import read_rows
+from llm.data.prepare.records import BadRecord, checked_text
 from llm.errors import UserError
 
 HELLASWAG = "hellaswag"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from llm.model.masks import Mask
+    from llm.model.mixers.masks import Mask
 
 
 class Context(NamedTuple):

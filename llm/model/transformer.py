@@ -10,18 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from llm.kernels.choice import Kernels, LossKernel
-from llm.model.attention import Attention
 from llm.model.conditioning import Modulation, TimeEmbedding, modulate
 from llm.model.context import Cache, Context, LayerCache, token_positions
-from llm.model.feed_forward import FeedForward
-from llm.model.filters import Filters
+from llm.model.feed_forwards.dense import FeedForward
+from llm.model.feed_forwards.moe import MixtureOfExperts
+from llm.model.feed_forwards.router import Routing
 from llm.model.initial import InitRequest
 from llm.model.layers import Bias, Norm, Table, init_std, matrix_flops
-from llm.model.masks import Mask, Sight, build_mask
-from llm.model.moe import MixtureOfExperts
+from llm.model.mixers.attention import Attention
+from llm.model.mixers.filters import Filters
+from llm.model.mixers.masks import Mask, Sight, build_mask
+from llm.model.mixers.spectral import Spectral
 from llm.model.positions import rope_tables
-from llm.model.router import Routing
-from llm.model.spectral import Spectral
 from llm.seeds import derive_seed
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from llm.model.router import Routing
+from llm.model.feed_forwards.router import Routing
 from llm.model.transformer import Role, Transformer
 
 # Tensors have one entry per row and are split into microbatches; other values describe the whole batch.

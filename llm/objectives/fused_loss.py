@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from llm.model.masks import compiled
+from llm.model.mixers.masks import compiled
 from llm.model.transformer import OutputLayer, Split
 
 IGNORE = -100

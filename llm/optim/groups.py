@@ -8,9 +8,9 @@ from torch import nn
 from llm.config.optim import OptimizerConfig, Role
 from llm.errors import UserError
 from llm.model.conditioning import Modulation
-from llm.model.moe import Experts
-from llm.model.router import Router
-from llm.model.spectral import Spectral
+from llm.model.feed_forwards.moe import Experts
+from llm.model.feed_forwards.router import Router
+from llm.model.mixers.spectral import Spectral
 
 
 class Member(NamedTuple):

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from llm.model.backends import Backend, Matrices, megablocks_experts
-from llm.model.dispatch import Sorting, combine, dispatch, sort_by_expert
-from llm.model.moe import Experts
+from llm.model.feed_forwards.backends import Backend, Matrices, megablocks_experts
+from llm.model.feed_forwards.dispatch import Sorting, combine, dispatch, sort_by_expert
+from llm.model.feed_forwards.moe import Experts
 from llm.parallel.axis import ScaleGradient
 
 

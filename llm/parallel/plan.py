@@ -10,8 +10,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor, Shard
 
 from llm import compat
-from llm.model.backends import choose_backend
-from llm.model.moe import Experts
+from llm.model.feed_forwards.backends import choose_backend
+from llm.model.feed_forwards.moe import Experts
 from llm.model.transformer import Transformer
 from llm.parallel.blocks import tune
 from llm.parallel.experts import spread_experts

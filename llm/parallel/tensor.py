@@ -15,14 +15,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard, distribute_tensor
 
 from llm.errors import UserError
-from llm.model.attention import Attention
 from llm.model.context import Context, LayerCache
-from llm.model.feed_forward import FeedForward
+from llm.model.feed_forwards.dense import FeedForward
+from llm.model.feed_forwards.moe import Experts, MixtureOfExperts
+from llm.model.feed_forwards.router import Routing
 from llm.model.layers import Table
-from llm.model.masks import Mask
-from llm.model.moe import Experts, MixtureOfExperts
-from llm.model.router import Routing
-from llm.model.spectral import Spectral
+from llm.model.mixers.attention import Attention
+from llm.model.mixers.masks import Mask
+from llm.model.mixers.spectral import Spectral
 from llm.model.transformer import OutputLayer, Readout, Transformer
 from llm.parallel.axis import ScaleGradient, TensorAxis
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from llm.config.loggers import WandBConfig
-from llm.credentials import redact
+from llm.stores.credentials import redact
 from llm.trackers.base import Tracker
 
 log = logging.getLogger("dalsegno")

@@ -5,7 +5,7 @@ import time
 import pytest
 import torch.distributed as dist
 
-from dalsegno import rank
+from dalsegno.launch import rank
 from llm.errors import EXIT_FAILED, EXIT_UNAVAILABLE, Unavailable, UserError
 from llm.stores import retry
 

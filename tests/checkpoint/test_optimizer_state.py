@@ -75,7 +75,7 @@ OPTIMIZERS = {
 
 
 def train_with(name, arguments, hooks):
-    from dalsegno import attempt
+    from dalsegno.training import attempt
     from llm.optim.groups import parameter_groups
 
     attempt.build_optimizer = lambda config, net, layout: OPTIMIZERS[name](parameter_groups(config, net))

@@ -9,7 +9,7 @@ import sys
 import pytest
 import xxhash
 
-from dalsegno.inspection import inspect
+from dalsegno.commands.inspection import inspect
 from llm.checkpoint.manifest import FileRecord, Manifest
 from tests.harness import ADAM, FSDP, assert_close, assert_identical, command, prepare
 from tests.hooks import At, Bomb, RecordRows, kill, stop_after, terminate, wait_for_file

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import dalsegno
-from dalsegno.inspection import inspect
+from dalsegno.commands.inspection import inspect
 from dalsegno.report.page import render
 from dalsegno.report.runs import describe_run
 from llm.stores import open_store

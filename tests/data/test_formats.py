@@ -16,8 +16,8 @@ import pytest
 import torch
 
 from llm.config.data import PrepareConfig
-from llm.data.inputs import find_inputs
-from llm.data.readers import read_records
+from llm.data.prepare.inputs import find_inputs
+from llm.data.prepare.readers import read_records
 from llm.errors import UserError
 from llm.stores import open_store
 from tests.data.stored import shard_bytes, stored_documents, stored_ids

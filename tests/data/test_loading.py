@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from streaming import MDSWriter
 
-from dalsegno.inspection import inspect
+from dalsegno.commands.inspection import inspect
 from llm.config.data import DataConfig
-from llm.data.collator import Collator
-from llm.data.order import SourceOrder, mixture
-from llm.data.shards import Sample
+from llm.data.stream.collator import Collator
+from llm.data.stream.order import SourceOrder, mixture
+from llm.data.stream.shards import Sample
 from llm.errors import UserError
 from llm.stores import open_store
 from tests.data.stored import shard_bytes, stored_rows

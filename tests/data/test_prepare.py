@@ -12,12 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from streaming import MDSWriter
 
-from dalsegno.inspection import inspect
+from dalsegno.commands.inspection import inspect
 from llm.config.data import PrepareConfig
-from llm.data import encoder, mds
+from llm.data import mds
 from llm.data.dataset import open_dataset
-from llm.data.encoder import RecordEncoder
-from llm.data.merge import merge
+from llm.data.prepare import encoder
+from llm.data.prepare.encoder import RecordEncoder
+from llm.data.prepare.merge import merge
 from llm.data.tokenizer import load_tokenizer, train_tokenizer
 from llm.errors import Unavailable, UserError
 from llm.stores import open_store
@@ -160,7 +161,7 @@ def test_few_documents_still_give_both_splits_and_one_is_said_to_be_too_few(tmp_
 @pytest.mark.parametrize(("fraction", "passes"), [(1e-9, 1), (0.999999, 2)])
 def test_a_single_document_is_encoded_again_only_if_it_fell_to_validation(tmp_path, fraction, passes):
     with (
-        mock.patch("llm.data.prepare.DEFAULT_VAL_FRACTION", fraction),
+        mock.patch("llm.data.prepare.pipeline.DEFAULT_VAL_FRACTION", fraction),
         mock.patch.object(RecordEncoder, "encode", autospec=True, side_effect=RecordEncoder.encode) as encode,
     ):
         report = prepare([write(tmp_path / "one.jsonl", ["abc"])], tmp_path / "one", val_fraction=None)

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 import torch
 
-from llm.data.pt_files import read_pt
+from llm.data.prepare.pt_files import read_pt
 from llm.errors import UserError
 from tests.hooks import Bomb
 

@@ -10,9 +10,9 @@ import torch
 from streaming import MDSWriter
 
 from callbacks.compile_cache import CompileCache
-from dalsegno import scoring
-from dalsegno.inspection import inspect
-from dalsegno.models import load_model
+from dalsegno.commands import eval_rank
+from dalsegno.commands.inspection import inspect
+from dalsegno.models.loaded import load_model
 from llm.data.dataset import open_dataset
 from llm.data.tokenizer import load_tokenizer
 from llm.errors import Corrupt, UserError
@@ -41,7 +41,7 @@ def edit_json(path, edit):
 
 def evaluate(folder, model, data):
     """One rank of `dalsegno eval`."""
-    return Launch(folder, scoring.main, [scoring.Scoring(model=str(model), data=str(data)).model_dump_json()])
+    return Launch(folder, eval_rank.main, [eval_rank.Scoring(model=str(model), data=str(data)).model_dump_json()])
 
 
 @pytest.mark.parametrize(("first", "refusal"), [("pkl", "pickle"), ("bytes", "two columns named 'tokens'")])

@@ -4,12 +4,12 @@ from unittest import mock
 import pytest
 import torch
 
-from dalsegno import kernel_choice
-from dalsegno.config_file import load_config
-from dalsegno.machine import Machine
+from dalsegno.config.load import load_config
+from dalsegno.planning.machine import Machine
+from dalsegno.training import kernel_choice
 from llm.errors import UserError
 from llm.kernels.race import Result, race
-from llm.model import masks
+from llm.model.mixers import masks
 
 CPU = Machine(torch.device("cpu"), "fp32", compile=False)
 GPU = Machine(torch.device("cuda"), "amp_bf16", compile=True)

@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounter
 
 from llm.kernels import attention as kernels
 from llm.kernels.choice import Kernels
-from llm.model import masks
+from llm.model.mixers import masks
 from llm.model.transformer import Role
 from tests.model.nets import build, close, open_gates, tokens
 

@@ -5,7 +5,7 @@ import json
 import torch
 import transformers
 
-from dalsegno import scoring
+from dalsegno.commands import eval_rank
 from llm.checkpoint.description import ModelDescription
 from llm.checkpoint.export import write_export
 from llm.data.tokenizer import load_tokenizer
@@ -45,6 +45,6 @@ def save_ours(folder, objective=None, seed=0, length=24, **settings):
 
 def scored(folder, ranks=1, code=0, **job):
     """What `dalsegno eval --json` prints, from forked ranks; or the message, if it is to fail."""
-    launch = Launch(folder, scoring.main, (json.dumps(job | {"as_json": True, "device": "cpu"}),), ranks)
+    launch = Launch(folder, eval_rank.main, (json.dumps(job | {"as_json": True, "device": "cpu"}),), ranks)
     launch.expect(code)
     return launch.output if code else json.loads(launch.output[launch.output.index("{\n") :])

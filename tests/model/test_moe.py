@@ -12,9 +12,9 @@ from torch._subclasses import FakeTensorMode
 
 from llm.config.model import ModelConfig, MoEConfig
 from llm.errors import UserError
-from llm.model import backends
 from llm.model.context import Cache, Context
-from llm.model.router import Router
+from llm.model.feed_forwards import backends
+from llm.model.feed_forwards.router import Router
 from llm.objectives.next_token import NextToken
 from llm.parallel.blocks import tune
 from tests.harness import ROOT

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from llm.model.context import Cache, Context
-from llm.model.convolution import convolve
-from llm.model.filters import top_eigenpairs
+from llm.model.mixers.convolution import convolve
+from llm.model.mixers.filters import top_eigenpairs
 from llm.model.transformer import Role
 from tests.model.nets import build, close, open_gates, tokens
 
@@ -47,7 +47,7 @@ def direct(x, past, future=None):
 @pytest.mark.parametrize("length", [1, 2, 17, 32])
 @pytest.mark.parametrize("directions", [1, 2])
 def test_the_fft_matches_direct_convolution(length, directions, monkeypatch):
-    monkeypatch.setattr("llm.model.convolution._CPU_POINTS", 1)  # several groups of channels
+    monkeypatch.setattr("llm.model.mixers.convolution._CPU_POINTS", 1)  # several groups of channels
     torch.manual_seed(0)
     x, taps = (
         torch.randn(2, length, 40, requires_grad=True),

@@ -5,10 +5,11 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
-from dalsegno.config_file import load_config
+from dalsegno.config.load import load_config
 from llm.kernels.choice import Kernels
-from llm.model import attention, masks, transformer
+from llm.model import transformer
 from llm.model.context import Cache
+from llm.model.mixers import attention, masks
 from llm.model.positions import alibi_slopes, rope_tables, rotate
 from llm.model.transformer import Transformer
 from llm.objectives.build import build_objective

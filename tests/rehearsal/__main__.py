@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from dalsegno import rank
+from dalsegno.launch import rank
 from tests.rehearsal import driver
 
 

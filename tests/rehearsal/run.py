@@ -4,9 +4,10 @@ import json
 import os
 import random
 
-from dalsegno import messages, rank
-from dalsegno.config_file import load_config
-from dalsegno.signals import StopRequest
+from dalsegno import messages
+from dalsegno.config.load import load_config
+from dalsegno.launch import rank
+from dalsegno.training.signals import StopRequest
 from tests.rehearsal import peers, values
 from tests.rehearsal.recorder import Recorder
 

@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 
 from callbacks.gradients import Gradients
-from llm.model import attention, transformer
+from llm.model import transformer
+from llm.model.mixers import attention
 from tests.rehearsal.verdict import RehearsalFailed, rehearsed
 
 pytestmark = pytest.mark.rehearsal

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from dalsegno.config_file import recipes
+from dalsegno.config.load import recipes
 from tests.rehearsal.verdict import rehearsed
 
 pytestmark = pytest.mark.rehearsal

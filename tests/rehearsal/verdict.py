@@ -3,8 +3,8 @@
 import json
 import re
 
-from dalsegno import rank
-from dalsegno.config_file import load_config
+from dalsegno.config.load import load_config
+from dalsegno.launch import rank
 from tests.harness import Launch
 
 # What a run prints when it goes on although something is wrong.

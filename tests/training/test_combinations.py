@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from dalsegno.models import load_model
+from dalsegno.models.loaded import load_model
 from llm.data.tokenizer import load_tokenizer, train_tokenizer
 from llm.errors import UserError
 from llm.eval.reference_lm import ReferenceLM, entropy

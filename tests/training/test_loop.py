@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dalsegno.models import load_model
+from dalsegno.models.loaded import load_model
 from llm.config.optim import AdamWConfig, ConstantConfig, DecayConfig, WSDConfig
-from llm.hardware import listed_flops
+from llm.kernels.hardware import listed_flops
 from llm.optim.build import build_optimizer
 from llm.optim.schedules import rate_factor
 from tests.data.stored import stored_rows

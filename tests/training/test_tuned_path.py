@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_inductor_cache
 
 from callbacks.compile_cache import CompileCache
-from dalsegno.config_file import load_config, recipes
+from dalsegno.config.load import load_config, recipes
 from llm import compat
 from llm.model.transformer import Transformer
 from llm.objectives.build import build_objective

@@ -1,0 +1,1 @@
+"""A run's config: its top-level class, and reading it from YAML. Nothing here imports torch."""

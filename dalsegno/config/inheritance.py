@@ -1,0 +1,58 @@
+"""Fill in a config's architecture from the model at its `load_path`. This happens before the config is validated."""
+
+from typing import Any
+
+from llm.checkpoint.description import TRAINING_ONLY
+from llm.config.base import seconds
+
+RawConfig = dict[str, Any]
+
+
+def inherits_architecture(config: RawConfig) -> bool:
+    """Whether the config has a `load_path`, and leaves the architecture to it by not setting `model.d_model`."""
+    model = config.get("model", {})
+    return bool(config.get("load_path")) and isinstance(model, dict) and "d_model" not in model
+
+
+def inherit_architecture(config: RawConfig) -> RawConfig:
+    """Return the config with the stored model's `model`, `objective` and `max_seq_len` as its defaults."""
+    from dalsegno.config.run import RunConfig
+    from llm.locate import read_starting_model  # slow to import, and most configs do not need it
+
+    save_folder = config.get("save_folder", f"runs/{config['run_name']}")
+    store_timeout = config.get("store_timeout", RunConfig.model_fields["store_timeout"].default)
+    description = read_starting_model(
+        str(save_folder) if save_folder else None,
+        str(config["load_path"]),
+        lambda stored: stored.description,
+        seconds(store_timeout),
+    )
+
+    merged = {"max_seq_len": description.max_seq_len, "objective": description.objective.model_dump()}
+    merged.update(config)
+    stored_architecture = _without_training_keys(description.model.model_dump())
+    merged["model"] = _deep_merge(stored_architecture, config.get("model", {}))
+    return merged
+
+
+def _without_training_keys(section: RawConfig, prefix: str = "") -> RawConfig:
+    """Drop the keys of `model`, such as dropout, that affect training and not what the weights mean."""
+    kept = {}
+    for key, value in section.items():
+        dotted_key = prefix + key
+        if dotted_key.startswith(TRAINING_ONLY):
+            continue
+        if isinstance(value, dict):
+            value = _without_training_keys(value, f"{dotted_key}.")
+        kept[key] = value
+    return kept
+
+
+def _deep_merge(defaults: Any, overrides: Any) -> Any:
+    """Merge dicts key by key. Anything else in `overrides` replaces the default."""
+    if not isinstance(defaults, dict) or not isinstance(overrides, dict):
+        return overrides
+    merged = dict(defaults)
+    for key, value in overrides.items():
+        merged[key] = _deep_merge(defaults.get(key), value)
+    return merged

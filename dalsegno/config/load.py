@@ -1,0 +1,188 @@
+"""Read a YAML file, the files that it extends, and `key=value` overrides into a `RunConfig`."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from dalsegno.config.errors import REQUIRED, Mistakes, config_error, validate
+from dalsegno.config.inheritance import inherit_architecture, inherits_architecture
+from dalsegno.config.run import RunConfig
+from dalsegno.config.schema import names_of, sections_in
+from llm.errors import UserError
+from llm.text import decode_text
+
+log = logging.getLogger("dalsegno")
+Settings = dict[str, Any]  # as written, with interpolations not yet resolved
+
+
+def recipes() -> dict[str, Path]:
+    """The shipped recipes by name. They are inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    folder = package / "yamls"
+    if not folder.is_dir():
+        folder = package.parent / "yamls"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
+    """Read a YAML file or a shipped recipe. Every mistake in it and in the overrides is reported in one error."""
+    path = _find(source, Path())
+    if path is None:
+        raise UserError(_not_found(source))
+    overridden_keys = [override.partition("=")[0] for override in overrides]
+    settings = _read_with_bases(path)
+    _warn_of_a_shared_run_folder(path, settings, overridden_keys)
+    settings.setdefault("run_name", re.sub(r"[^\w.+=-]", "-", path.stem))
+
+    tree = OmegaConf.create(settings)
+    mistakes: Mistakes = {}
+    # A new `name` drops settings of the old kind, so it goes first and cannot drop another override.
+    for override in sorted(overrides, key=lambda text: not text.partition("=")[0].endswith(".name")):
+        _apply_override(tree, override, mistakes)
+    values = _resolve(tree, "", mistakes)
+    values.pop("variables", None)
+
+    if inherits_architecture(values):
+        _refuse_before_reading_the_stored_model(values, mistakes, path)
+        values = inherit_architecture(values)
+    config, mistakes = validate(values, mistakes)
+    if config is None:
+        raise config_error(mistakes, str(path))
+    return config
+
+
+def _find(source: str | Path, folder: Path) -> Path | None:
+    """The file at this path from `folder`, or else the recipe of this name."""
+    path = folder / Path(source).expanduser()
+    if path.is_file():
+        return path
+    return recipes().get(str(source))
+
+
+def _not_found(source: str | Path) -> str:
+    return f"{source} is neither a file nor a shipped recipe ({', '.join(recipes())})."
+
+
+def _read(path: Path) -> Settings:
+    text = decode_text(path.read_bytes(), str(path))
+    try:
+        if not isinstance(yaml.compose(text), yaml.MappingNode):
+            raise UserError(f"{path} must hold `key: value` settings.")
+        return cast(Settings, OmegaConf.to_container(OmegaConf.create(text)))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"{path} cannot be read: {' '.join(str(error).split())}") from None
+
+
+def _read_with_bases(path: Path, extended_by: Sequence[Path] = ()) -> Settings:
+    """The file's settings, laid over those of the file that it `extends`."""
+    chain = [*extended_by, path]
+    if any(path.samefile(earlier) for earlier in extended_by):
+        raise UserError(f"These configs extend one another in a circle: {' -> '.join(map(str, chain))}.")
+    settings = _read(path)
+    base_name = settings.pop("extends", None)
+    if base_name is None:
+        return settings
+    if not isinstance(base_name, str):
+        raise UserError(f"{path}: extends takes the name of one recipe or file, not {base_name!r}.")
+    base_path = _find(base_name, path.parent)
+    if base_path is None:
+        raise UserError(f"{path}: extends: {_not_found(base_name)} A file is sought from {path.parent.resolve()}.")
+
+    base = _read_with_bases(base_path, chain)
+    for key, section in settings.items():
+        if isinstance(section, dict) and "name" in section:
+            _drop_settings_of_other_kinds(base, key, section["name"])
+    return _merge(base, settings)
+
+
+def _merge(base: Settings, variant: Settings) -> Settings:
+    """Sections merge key by key. Any other value replaces the base's, and so does an empty section."""
+    merged = dict(base)
+    for key, value in variant.items():
+        inherited = base.get(key)
+        both_are_sections = isinstance(value, dict) and isinstance(inherited, dict)
+        if both_are_sections and value and not _names_another_class(value, base[key]):
+            merged[key] = _merge(base[key], value)
+        else:
+            merged[key] = value
+    return merged
+
+
+def _names_another_class(section: Settings, inherited: Settings) -> bool:
+    """Whether a `target` comes or goes, so that the inherited settings were meant for another class."""
+    if "target" in section:
+        return bool(section["target"] != inherited.get("target"))
+    return "target" in inherited and "name" in section
+
+
+def _warn_of_a_shared_run_folder(path: Path, settings: Settings, overridden_keys: Sequence[str]) -> None:
+    """A variant that inherits its run folder would resume the run of its base, which is seldom meant."""
+    folder = str(settings.get("save_folder", "runs/${run_name}"))
+    deciding_key = "run_name" if "${run_name}" in folder else "save_folder"
+    stated_keys = {*_read(path), *overridden_keys}
+    if settings.get(deciding_key) and not stated_keys & {deciding_key, "save_folder"}:
+        log.warning(f"{path} inherits {deciding_key}: {settings[deciding_key]}, so it shares its base's run folder.")
+
+
+def _apply_override(tree: DictConfig, override: str, mistakes: Mistakes) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not re.fullmatch(r"\w[\w.\[\]+-]*", key):
+        mistakes[override] = "an override is written key=value, as in optimizer.lr=1e-3"
+        return
+    try:
+        parsed = cast(Settings, OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])))
+        if key.count(".") == 1 and key.endswith(".name"):
+            _drop_settings_of_other_kinds(tree, key.removesuffix(".name"), parsed["value"])
+        OmegaConf.update(tree, key, parsed["value"], merge=False)
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
+        mistakes[key] = f"cannot be set to {text!r}: {str(error).splitlines()[0]}"
+
+
+def _drop_settings_of_other_kinds(settings: Settings | DictConfig, key: str, name: object) -> None:
+    """When section `key` gets a new `name`, drop its settings that only other kinds have, such as Muon's for SGD."""
+    if key not in RunConfig.model_fields or not isinstance(settings.get(key), dict | DictConfig):
+        return
+    kinds = sections_in(RunConfig.model_fields[key].annotation)
+    new_kind = next((kind for kind in kinds if name in names_of(kind)), None)
+    if new_kind is None:
+        return
+    for setting in list(settings[key]):
+        if setting not in new_kind.model_fields and any(setting in kind.model_fields for kind in kinds):
+            log.info(f"{key}.{setting} from the file does not apply to {name}, and is left out.")
+            del settings[key][setting]
+
+
+def _resolve(node: Any, prefix: str, mistakes: Mistakes) -> Any:
+    """The node as plain values, with interpolations resolved. Each one that fails is added to `mistakes`."""
+    if not OmegaConf.is_config(node):
+        return node
+    is_dict = OmegaConf.is_dict(node)
+    keys = list(node) if is_dict else range(len(node))
+    values = {}
+    for key in keys:
+        try:
+            values[key] = _resolve(node[key], f"{prefix}{key}.", mistakes)
+        except OmegaConfBaseException as error:
+            mistakes[f"{prefix}{key}"] = str(error).splitlines()[0]
+    return values if is_dict else list(values.values())
+
+
+def _refuse_before_reading_the_stored_model(values: dict[str, Any], mistakes: Mistakes, path: Path) -> None:
+    """Report the mistakes that the model at `load_path` cannot mend, without waiting for the network."""
+    _, all_mistakes = validate(values, mistakes)
+    certain = {}
+    for key, reason in all_mistakes.items():
+        comes_from_the_model = key.split(".")[0] in ("model", "max_seq_len") and reason == REQUIRED
+        if not comes_from_the_model:
+            certain[key] = reason
+    if certain:
+        raise config_error(certain, str(path))

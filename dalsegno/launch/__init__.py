@@ -1,0 +1,1 @@
+"""Starting a job: the launcher, and the process of each rank."""

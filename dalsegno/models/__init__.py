@@ -1,0 +1,1 @@
+"""Trained models: loading, evaluating and exporting them."""

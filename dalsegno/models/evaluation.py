@@ -1,0 +1,167 @@
+"""The work of `dalsegno eval`. Each rank loads the whole model and scores its share of the data."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from dalsegno.models.loaded import LoadedModel, load_model
+from dalsegno.planning.machine import pick_device
+from llm.config.data import DataConfig, PrepareConfig
+from llm.config.parallel import ParallelConfig
+from llm.config.tasks import TaskConfig
+from llm.data.dataset import Split
+from llm.data.prepare.pipeline import usable_cores
+from llm.data.prepare.sources import Sources, find_sources
+from llm.errors import UserError
+from llm.eval.items import Item, read_items
+from llm.eval.job import EvalJob
+from llm.eval.likelihood import require_causal
+from llm.eval.multiple_choice import MultipleChoiceTask
+from llm.eval.totals import LossTotals, batch_totals
+from llm.objectives.base import Batch, Objective
+from llm.objectives.build import build_objective
+from llm.parallel.mesh import Layout, join
+
+if TYPE_CHECKING:
+    from llm.data.stream.sequences import SequenceDataset
+
+T = TypeVar("T")
+
+_GPU_BATCH_TOKENS = 16_384
+_CPU_BATCH_TOKENS = 1024
+
+
+def evaluate(job: EvalJob) -> dict[str, Any]:
+    """Score the model on the job's dataset, its task, or both. All ranks call this, and all get the result."""
+    layout = join(ParallelConfig(), pick_device(job.device))
+    ranks = layout.ranks
+    if ranks.world > 1:
+        cores_per_rank = max(usable_cores() // ranks.world, 1)
+        torch.set_num_threads(min(torch.get_num_threads(), cores_per_rank))
+
+    # The task is read first, so that a malformed file is reported before the model takes its time to load.
+    items = ranks.on_rank_zero(lambda: read_items(job.task) if job.task else [])
+    model = _local_result(layout, lambda: load_model(job.model, job.device, job.average))
+    origins = set(ranks.gather(model.origin))
+    if len(origins) > 1:
+        raise UserError(f"The ranks found {' and '.join(sorted(origins))}. Name one checkpoints/step-N.")
+    if job.task:
+        require_causal(model.net)
+
+    default_batch_tokens = _GPU_BATCH_TOKENS if layout.device.type == "cuda" else _CPU_BATCH_TOKENS
+    batch_tokens = job.batch_tokens or default_batch_tokens
+    result: dict[str, Any] = {"model": model.origin}
+    if job.data:
+        result |= _evaluate_dataset(model, job.data, job.seq_len, job.limit, layout, batch_tokens)
+    if job.task:
+        result |= _evaluate_task(model, job.task, items, job.endings, layout, batch_tokens)
+    ranks.gather(None)  # a barrier, so that no rank exits while another still needs it
+    return result
+
+
+def _evaluate_task(
+    model: LoadedModel, config: TaskConfig, items: list[Item], report_endings: bool, layout: Layout, batch_tokens: int
+) -> dict[str, Any]:
+    """Return the accuracy on a multiple-choice task."""
+    task = MultipleChoiceTask(items, config.convention, model.tokenizer, layout)
+    ending_nll = task.ending_nll(model.net, batch_tokens)
+    result: dict[str, Any] = {"task": config.path, "convention": config.convention}
+    result |= task.metrics(ending_nll, model.net.max_seq_len)
+    if report_endings:
+        result["ending_nll"] = task.gather_nll(ending_nll)
+    return result
+
+
+def _evaluate_dataset(
+    model: LoadedModel, path: str, seq_len: int | None, limit: int | None, layout: Layout, batch_tokens: int
+) -> dict[str, Any]:
+    """Return the loss on a prepared dataset's validation split, or on all of it if it has none, or on raw files."""
+    # These import Streaming, which takes seconds and is not needed for a task.
+    from llm.data.stream.collator import Collator
+    from llm.data.stream.loader import BatchPipeline, ValidationLoader
+
+    net = model.net
+    if seq_len and seq_len > net.max_seq_len:
+        raise UserError(f"--seq-len is {seq_len}, and the model takes {net.max_seq_len} tokens.")
+    prepare_config = PrepareConfig(val_fraction=0, bos=model.tokenizer.leads_with_bos)
+    config = DataConfig(path=path, prepare=prepare_config, **model.description.masks)
+    sources = _local_result(layout, lambda: _open_sources(config, seq_len or net.max_seq_len, model))
+    (split,) = (sources.validation or sources.train).values()
+    dataset, seq_len = _open_dataset(split, seq_len, net.max_seq_len, config.random_window, layout)
+    if limit:
+        dataset.num_sequences = min(dataset.num_sequences, limit)
+
+    objective = build_objective(model.objective, net.config)
+    collate = Collator(config, seq_len, net.config.vocab_size or 0, *sources.document_delimiters())
+    # This does not depend on the number of ranks, so a microbatch has the same sequences on any number.
+    microbatch_size = min(max(batch_tokens // seq_len, 1), dataset.num_sequences)
+    global_batch_size = microbatch_size * layout.data_size
+    pipeline = BatchPipeline(
+        config, collate, objective.prepare, global_batch_size, layout.data_rank, layout.data_size, layout.device
+    )
+
+    totals = _local_result(
+        layout, lambda: _sum_losses(model, objective, ValidationLoader(dataset, pipeline), layout.device)
+    )
+    metrics = LossTotals(*layout.sum(totals.tolist())).metrics()
+    if not metrics:
+        raise UserError(f"{split.store.url} has no token to score.")
+    location = split.store.url if sources.validation else path
+    return {"data": location, "rows": dataset.num_sequences, "seq_len": seq_len, **metrics}
+
+
+def _open_sources(config: DataConfig, seq_len: int, model: LoadedModel) -> Sources:
+    """Find the prepared data, or prepare raw files with the model's tokenizer."""
+    sources = find_sources(config, seq_len, model.tokenizer.copy)
+    if sources.tokenizer.fingerprint != model.tokenizer.fingerprint:
+        raise UserError(
+            f"The tokenizers differ: {config.path} has {sources.tokenizer}, and the model has {model.tokenizer}. "
+            "Give --data the raw files, which are then prepared with the model's."
+        )
+    return sources
+
+
+def _open_dataset(
+    split: Split, seq_len: int | None, max_seq_len: int, random_window: bool, layout: Layout
+) -> tuple["SequenceDataset", int]:
+    """Return the split's sequences and their length: `seq_len`, or by default the stored one up to `max_seq_len`."""
+    from llm.data.stream.sequences import SequenceDataset
+    from llm.data.stream.shards import ShardReader
+
+    reader = ShardReader([split], None, 0.0, layout.ranks)
+    stored_len = (split.description or {}).get("seq_len")
+    if not stored_len:  # another tool's shards do not record it
+        stored_len = len(reader.row(split, 0)[0])
+    seq_len = seq_len or min(stored_len, max_seq_len)
+    if stored_len % seq_len != 0 and not random_window:
+        raise UserError(
+            f"{split.store.url} has sequences of {stored_len} tokens, which do not split into sequences of {seq_len}. "
+            f"Give a --seq-len that divides {stored_len}, or prepare the data with --seq-len {seq_len}."
+        )
+    return SequenceDataset(split, reader, seq_len, random_window), seq_len
+
+
+@torch.no_grad()
+def _sum_losses(
+    model: LoadedModel, objective: Objective, batches: Iterable[Batch], device: torch.device
+) -> torch.Tensor:
+    """Return the fields of `LossTotals`, summed over this rank's batches."""
+    byte_lengths = torch.zeros(model.net.vocab_size, dtype=torch.int64)
+    byte_lengths[: model.tokenizer.vocab_size] = torch.from_numpy(model.tokenizer.byte_lengths())
+    byte_lengths = byte_lengths.to(device)
+
+    totals = torch.zeros(len(LossTotals._fields), dtype=torch.float64, device=device)
+    for batch in batches:
+        if not batch["counts"]["targets"]:
+            continue
+        batch = {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in batch.items()}
+        totals += batch_totals(objective(model.net, batch), batch, byte_lengths)
+    return totals
+
+
+def _local_result(layout: Layout, work: Callable[[], T]) -> T:
+    """Run `work` on every rank, and return this rank's result without sending it. An error on any is raised on all."""
+    results: list[T] = []
+    layout.ranks.on_every_rank(lambda: results.append(work()))
+    return results[0]

@@ -1,0 +1,1 @@
+"""Assembling a run and driving it: set-up, resuming, Composer's Trainer, stopping and rolling back."""

@@ -1,0 +1,121 @@
+"""Which settings may differ between stored weights and a run that resumes or warm-starts from them."""
+
+from typing import Any
+
+from dalsegno.config.run import RunConfig
+from dalsegno.training.setup import Setup
+from llm.checkpoint.description import TRAINING_ONLY, differences, flatten
+from llm.checkpoint.reader import Checkpoint
+from llm.checkpoint.stored import StoredModel
+from llm.errors import UserError
+from llm.stores.credentials import redact
+
+# The only keys of `model` that may change on resume.
+_CHANGEABLE_MODEL_KEYS = tuple(f"model.{key}" for key in TRAINING_ONLY)
+# Other keys that may not: they fix what the optimizer's state means, or which sequences each step sees.
+_FIXED_KEYS = (
+    "seed",
+    "max_seq_len",
+    "global_train_batch_size",
+    "optimizer.name",
+    "objective.name",
+    "objective.heads",
+    "objective.source",
+    "objective.exponent",
+    "objective.cond_dim",
+    "data.shuffle",
+    "data.num_canonical_nodes",
+    "data.shuffle_block_size",
+    "data.random_window",
+    "data.document_masking",
+    "data.target_mask_left",
+    "data.target_mask_individual",
+    "data.squash_mask_left",
+)
+# Keys of `model` that a warm start may change, to extend the context length.
+_CONTEXT_EXTENSION_KEYS = ("rope_theta", "alibi_scale", "window_size")
+
+
+def check_resume(setup: Setup, checkpoint: Checkpoint) -> list[str]:
+    """Refuse changes that a resumed run cannot make, and return a description of each allowed change."""
+    config = setup.config
+    state = checkpoint.state
+    changes = _config_changes(state["config"], config)
+
+    refused = [text for key, text in changes.items() if _changes_architecture(key)]
+    tokenizer = setup.data.tokenizer
+    stored_tokenizer = state["tokenizer"]
+    if stored_tokenizer["fingerprint"] != tokenizer.fingerprint:
+        fingerprint = stored_tokenizer["fingerprint"][:8]
+        refused.append(f"the tokenizer: {stored_tokenizer['name']} (fingerprint {fingerprint}) -> {tokenizer}")
+    fixed_keys = set(_FIXED_KEYS)
+    if config.optimizer.name == "schedule_free":
+        fixed_keys.add("optimizer.betas")  # its averaged weights are computed from beta1
+    refused += [text for key, text in changes.items() if key in fixed_keys]
+    if state["data"] != setup.data.identity():
+        data_key = "data.path" if config.data.path else "data.sources"
+        refused.append(f"{data_key}: other content, names or weights")
+
+    if refused:
+        url = checkpoint.store.url
+        raise _refusal(
+            f"The checkpoint of step {checkpoint.id.step} in {url} does not fit this run:",
+            refused,
+            "Undo that, or start over with another run_name or save_folder. There, the same model and tokenizer can "
+            f"begin a new phase from these weights, with load_path={url} load_weights_only=true",
+        )
+    return list(changes.values())
+
+
+def check_warm_start(setup: Setup, stored: StoredModel) -> list[str]:
+    """Like `check_resume`, for a run that loads only the weights and starts at step 0."""
+    config = setup.config
+    description = stored.description
+    changes: list[str] = []
+    refused: list[str] = []
+    for key, (old, new) in differences(description.model, config.model).items():
+        text = f"model.{key}: {old} -> {new}"
+        if _warm_start_may_change(key, old, new):
+            changes.append(text)
+        else:
+            refused.append(text)
+    advice = "Undo that. With model={} the architecture is that of load_path." if refused else "Undo that."
+
+    stored_heads = getattr(description.objective, "heads", 1)
+    heads = setup.objective.role.heads
+    if stored_heads != heads:
+        changes.append(f"objective.heads: {stored_heads} -> {heads}")
+    if config.model.positions == "learned" and config.max_seq_len > description.max_seq_len:
+        refused.append(f"max_seq_len: {description.max_seq_len} -> {config.max_seq_len}, beyond the learned positions")
+    stored_tokenizer = stored.tokenizer()
+    if stored_tokenizer.fingerprint != setup.data.tokenizer.fingerprint:
+        refused.append(f"the tokenizer: {stored_tokenizer} -> {setup.data.tokenizer}")
+
+    if refused:
+        raise _refusal(f"The weights of {stored.name} do not fit this run:", refused, advice)
+    return changes
+
+
+def _config_changes(stored_config: dict[str, Any], config: RunConfig) -> dict[str, str]:
+    """`key: old -> new` for each setting that differs, by its dotted key."""
+    # Validating fills in defaults, so a key added since the checkpoint was written counts as having had its default.
+    old = flatten(RunConfig.model_validate(stored_config).model_dump())
+    new = flatten(redact(config.model_dump()))
+    return {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)}
+
+
+def _changes_architecture(key: str) -> bool:
+    return key.startswith("model.") and not key.startswith(_CHANGEABLE_MODEL_KEYS)
+
+
+def _warm_start_may_change(key: str, old: Any, new: Any) -> bool:
+    if key == "n_kv_heads":
+        return old % new == 0  # groups of heads are mean-pooled
+    if key == "positions":
+        return old == "learned" and new == "rope"
+    return key in _CONTEXT_EXTENSION_KEYS
+
+
+def _refusal(heading: str, reasons: list[str], advice: str) -> UserError:
+    indented = [f"  {reason}" for reason in reasons]
+    return UserError("\n".join([heading, *indented, advice]))

@@ -1,0 +1,121 @@
+"""Forward and backward passes for the kernel race, called as a training step calls them."""
+
+import copy
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dalsegno.config.run import RunConfig
+from dalsegno.planning.machine import Machine
+from llm.kernels.choice import LossKernel
+from llm.kernels.race import Result, race
+from llm.model.context import Context, token_positions
+from llm.model.mixers.attention import Attention
+from llm.model.mixers.masks import Sight, build_mask
+from llm.model.positions import rope_tables
+from llm.model.transformer import OutputLayer
+from llm.objectives.fused_loss import IGNORE, chunk_size, fused_loss
+
+_DOCUMENTS_PER_SEQUENCE = 4
+# The plain versions build whole matrices of scores and logits, so only this many tokens are compared.
+_COMPARED_TOKENS = 2048
+
+
+def race_attention(config: RunConfig, machine: Machine, rows: int, kind: str, names: Sequence[str]) -> list[Result]:
+    """Run one attention layer of this kind with each kernel: compiled if the run is, on its shape and mask.
+
+    The plain version is the same layer in float32, with a dense mask and no fused attention kernel.
+    """
+    device = machine.device
+    generator = torch.Generator(device).manual_seed(0)
+    degree = config.parallelism.tensor_degree
+    own_heads = {"n_heads": config.model.n_heads // degree, "n_kv_heads": config.model.kv_heads // degree}
+    model = config.model.model_copy(update=own_heads | {"head_dim": config.model.head_size})
+    causal = config.objective.name != "flow_matching"
+    length = config.max_seq_len
+
+    with torch.device("meta"):
+        layer = Attention(model, model.mixers.index(kind), causal)
+    layer.to_empty(device=device).eval().requires_grad_(False)  # without dropout, which no two kernels draw alike
+    for parameter in layer.parameters():
+        if parameter.ndim == 1:
+            parameter.fill_(1.0)
+        else:
+            parameter.normal_(0, parameter.shape[1] ** -0.5, generator=generator)
+    plain_layer = copy.deepcopy(layer)
+    layer.requires_grad_(True)
+    forward = torch.compile(layer.forward, dynamic=False) if machine.compile else layer.forward
+
+    # Causal tokens do not depend on later ones, so the start of a sequence can be checked by itself.
+    compared = min(length, _COMPARED_TOKENS + (layer.window or 0)) if causal else length
+    inputs = torch.randn(rows, length, model.d_model, generator=generator, device=device, dtype=machine.dtype)
+    output_grad = torch.zeros_like(inputs)
+    output_grad[0, :compared].normal_(generator=generator)
+    documents = None
+    if config.data.document_masking:
+        documents = torch.randint(_DOCUMENTS_PER_SEQUENCE, (rows, length), generator=generator, device=device)
+        documents = documents.sort(dim=1).values
+
+    def context_for(x: Tensor, kernel: str) -> Context:
+        tokens = x[..., 0]
+        own_documents = None if documents is None else documents[: x.shape[0], : x.shape[1]]
+        sight = Sight(causal, layer.window, own_documents, None, _DOCUMENTS_PER_SEQUENCE)
+        mask = build_mask(model, tokens, 0, sight, kernel, training=True)
+        positions = token_positions(tokens, 0, own_documents)
+        rope = rope_tables(positions, model.head_size, model.rope_theta) if model.positions == "rope" else None
+        return Context({kind: mask}, rope)
+
+    def run(kernel: str) -> list[Tensor]:
+        x = inputs.detach().requires_grad_()
+        with torch.autocast(device.type, machine.dtype, enabled=machine.dtype != torch.float32):
+            y = forward(x, context_for(x, kernel), None)
+        x_grad = torch.autograd.grad(y, [x, *layer.parameters()], output_grad)[0]
+        return [y.detach()[:1, :compared], x_grad[:1, :compared]]
+
+    def run_plain() -> list[Tensor]:
+        x = inputs[:1, :compared].float().requires_grad_()
+        y = plain_layer(x, context_for(x, "math"), None)
+        return [y.detach(), *torch.autograd.grad(y, x, output_grad[:1, :compared].float())]
+
+    return race({name: functools.partial(run, name) for name in names}, run_plain, device)
+
+
+def race_loss(config: RunConfig, machine: Machine, rows: int, names: Sequence[LossKernel]) -> list[Result]:
+    """Run the output projection and loss with each kernel, on up to two of a microbatch's chunks.
+
+    The plain version is torch's cross-entropy in float32.
+    """
+    device = machine.device
+    generator = torch.Generator(device).manual_seed(0)
+    model = config.model
+    vocab_size = model.vocab_size or 0
+    padded_size = vocab_size + -vocab_size % model.pad_vocab_to
+    tokens = min(rows * config.max_seq_len, 2 * chunk_size(padded_size, device.type == "cuda"))
+    z_loss = getattr(config.objective, "z_loss", 0.0)
+
+    hidden = torch.randn(tokens, model.d_model, generator=generator, device=device, dtype=machine.dtype)
+    weight = torch.randn(padded_size, model.d_model, generator=generator, device=device) * model.d_model**-0.5
+    # The scored tokens are spread over all chunks.
+    scored = slice(None, None, -(-tokens // _COMPARED_TOKENS))
+    targets = torch.full((tokens,), IGNORE, device=device)
+    targets[scored] = torch.randint(vocab_size, (tokens,), generator=generator, device=device)[scored]
+    weight.requires_grad_()
+
+    def run(kernel: LossKernel) -> list[Tensor]:
+        x = hidden.detach().requires_grad_()
+        layer = OutputLayer(weight, vocab_size, model.logit_soft_cap, None, kernel)
+        scores = fused_loss(layer, x, targets, z_loss=z_loss)
+        x_grad, weight_grad = torch.autograd.grad(scores.total, [x, weight])
+        return [scores.nll[scored], x_grad[scored], weight_grad]
+
+    def run_plain() -> list[Tensor]:
+        x = hidden[scored].float().requires_grad_()
+        logits = OutputLayer(weight, vocab_size, model.logit_soft_cap).logits(x)
+        nll = F.cross_entropy(logits, targets[scored], reduction="none")
+        total = nll.sum() + z_loss * logits.logsumexp(dim=1).square().sum()
+        return [nll.detach(), *torch.autograd.grad(total, [x, weight])]
+
+    return race({name: functools.partial(run, name) for name in names}, run_plain, device)

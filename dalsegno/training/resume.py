@@ -1,0 +1,161 @@
+"""Choosing what a run starts from, and loading it: its own newest checkpoint, else `load_path`, else the seed."""
+
+import contextlib
+import gzip
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+
+from dalsegno.models.weights import load_weights
+from dalsegno.training.continuity import check_resume, check_warm_start
+from dalsegno.training.setup import Setup
+from llm.checkpoint.folder import RunFolder
+from llm.checkpoint.manifest import Manifest
+from llm.checkpoint.optimizer import OptimizerState
+from llm.checkpoint.reader import Checkpoint, load_newest_intact
+from llm.checkpoint.state import load_averages
+from llm.checkpoint.stored import CheckpointModel, StoredModel
+from llm.errors import Corrupt, UserError
+from llm.locate import read_stored_model
+from llm.model.transformer import Transformer
+from llm.optim.averages import Weights
+from llm.parallel.plan import initialize
+
+log = logging.getLogger("dalsegno")
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """The progress that an attempt starts with. The defaults are those of a run at step 0."""
+
+    state: dict[str, Any] | None = None  # the checkpoint's state.json
+    metrics: bytes = b""  # metrics.jsonl up to this step, on rank 0
+    history: list[Manifest] = field(default_factory=list)  # the run's own checkpoints up to this step
+    saved: bool = False  # whether the run's own folder already has this step
+
+    @property
+    def step(self) -> int:
+        return self.state["step"] if self.state else 0
+
+
+def check_launch(setup: Setup, folder: RunFolder) -> None:
+    """Refuse a mistaken launch before it takes over the run from a job that may still be running."""
+    usable = folder.listing().usable
+    if not usable:
+        return
+    if not setup.config.autoresume:
+        raise UserError(f"{folder.store.url} has checkpoints, and autoresume is off. Choose another save_folder.")
+    newest = Checkpoint(folder.store, usable[0], folder.patience)
+    with contextlib.suppress(Corrupt):  # damage is reported when the checkpoint is loaded
+        folder.ranks.on_rank_zero(lambda: check_resume(setup, newest))
+
+
+def restore(
+    setup: Setup, folder: RunFolder, net: Transformer, weights: Weights, optimizer_state: OptimizerState
+) -> StartingPoint:
+    """Give the model, the optimizer and the weight averages their starting values. Call on all ranks."""
+    config = setup.config
+    loader = _Loader(setup, folder, net, weights, optimizer_state)
+    checkpoints = _usable_checkpoints(folder)
+    if checkpoints:
+        return loader.resume(checkpoints)
+    if config.load_path:
+        return read_stored_model(config.load_path, loader.start_from, config.load_average, folder.patience)
+    initialize(net, config.seed)
+    for buffer in net.buffers():
+        dist.broadcast(buffer, src=0)  # spectral filters come from an eigensolver, which machines may round differently
+    return StartingPoint()
+
+
+def _usable_checkpoints(folder: RunFolder) -> list[Checkpoint]:
+    """The run's own checkpoints, newest first. A newer save that was interrupted is logged."""
+    listing = folder.listing()
+    for checkpoint_id in listing.unfinished:
+        if not listing.usable or checkpoint_id > listing.usable[0]:
+            log.info(f"Skipping the checkpoint of {checkpoint_id}: its save did not finish.")
+    return [Checkpoint(folder.store, checkpoint_id, folder.patience) for checkpoint_id in listing.usable]
+
+
+@dataclass(frozen=True)
+class _Loader:
+    """Loads stored state into the run's model and optimizer. An error on one rank is raised on all."""
+
+    setup: Setup
+    folder: RunFolder
+    net: Transformer
+    weights: Weights
+    optimizer_state: OptimizerState
+
+    def resume(self, checkpoints: list[Checkpoint]) -> StartingPoint:
+        """Load the newest intact one of the run's own checkpoints."""
+        checkpoint, metrics = load_newest_intact(checkpoints, self._load_training_state)
+        log.info(f"Resuming from the checkpoint of {checkpoint.id}.")
+        up_to_here = checkpoints[checkpoints.index(checkpoint) :]
+        history = self.folder.ranks.on_rank_zero(lambda: _read_history(up_to_here))
+        return StartingPoint(checkpoint.state, metrics, history, saved=True)
+
+    def start_from(self, stored: StoredModel) -> StartingPoint:
+        """Load the model at `load_path`: its whole training state if it has one and that is wanted, or its weights."""
+        config = self.setup.config
+        ranks = self.folder.ranks
+        if isinstance(stored, CheckpointModel):
+            checkpoint = stored.checkpoint
+            if len(set(ranks.gather(checkpoint.id))) > 1:
+                raise UserError(
+                    f"The ranks find different checkpoints in {config.load_path}. Name one checkpoints/step-N."
+                )
+            if not config.load_weights_only:
+                metrics = self._load_training_state(checkpoint)
+                log.info(f"Starting from step {checkpoint.id.step} of {config.load_path}.")
+                return StartingPoint(checkpoint.state, metrics)
+            self._download_to_staging(checkpoint)
+        changes = ranks.on_rank_zero(lambda: check_warm_start(self.setup, stored))
+        ranks.on_every_rank(lambda: load_weights(self.net, stored))
+        with_changes = "".join(f", with {change}" for change in changes)
+        log.info(f"Starting from the weights of {stored.name}{with_changes}.")
+        return StartingPoint()
+
+    def _load_training_state(self, checkpoint: Checkpoint) -> bytes:
+        """Load the weights, optimizer state and averages. Returns the checkpoint's metrics on rank 0."""
+        ranks = self.folder.ranks
+        metrics = b""
+
+        def load_on_this_rank() -> list[str]:
+            nonlocal metrics  # not returned, because results are sent to every rank
+            changes = check_resume(self.setup, checkpoint)
+            load_weights(self.net, CheckpointModel(checkpoint))
+            self.optimizer_state.load(checkpoint)
+            load_averages(self.weights, checkpoint)
+            if ranks.rank == 0:
+                checkpoint.tokenizer()  # only to verify its file
+                metrics = gzip.decompress(checkpoint.read("metrics.jsonl.gz"))
+            return changes
+
+        self._download_to_staging(checkpoint)
+        changes_by_rank = ranks.on_every_rank(load_on_this_rank)
+        for change in changes_by_rank[0]:
+            log.info(f"Changed since the checkpoint, and applied: {change}")
+        return metrics
+
+    def _download_to_staging(self, checkpoint: Checkpoint) -> None:
+        """Have downloads go to the staging folder, which the next launch deletes if this one is killed."""
+        if self.folder.remote:
+            checkpoint.download_folder = self.folder.disk.root
+
+
+def _read_history(checkpoints: list[Checkpoint]) -> list[Manifest]:
+    """The manifests of the first checkpoint and of those that led to it, from old to new.
+
+    `checkpoints` has the newest first. Steps that a later attempt trained again are left out.
+    """
+    history: list[Manifest] = []
+    for checkpoint in checkpoints:
+        if history and checkpoint.id.step >= history[0].step:
+            continue
+        try:
+            history.insert(0, checkpoint.manifest)
+        except Corrupt as error:
+            log.warning(f"The checkpoint of {checkpoint.id} can no longer be used: {error}.")
+    return history

@@ -1,0 +1,198 @@
+"""Composer's Trainer, assembled for a model that already has its starting values."""
+
+import contextlib
+import datetime
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from composer import Algorithm, Callback, DataSpec, Evaluator, Event, State, Timestamp, Trainer
+from composer.devices import DeviceCPU, DeviceGPU
+from composer.loggers import LoggerDestination
+
+from callbacks.averaging import Averaging, OnceUpdated
+from callbacks.deferred_sync import DeferredSync
+from callbacks.garbage_collection import GarbageCollection
+from callbacks.gradients import Gradients
+from callbacks.load_balancing import LoadBalancing
+from callbacks.loss_scaler import LossScaler
+from callbacks.nan_guard import NanGuard
+from callbacks.stability import Stability
+from callbacks.step_seed import StepSeed
+from callbacks.step_split import StepSplit
+from callbacks.throughput import Throughput
+from callbacks.validation import Validation
+from dalsegno.training.setup import Setup
+from llm import compat
+from llm.objectives.base import Batch
+from llm.optim.averages import Weights
+from llm.optim.schedules import rate_factor
+from llm.parallel.mesh import Layout
+from llm.training.composer_model import LanguageModel, split_batch
+from llm.training.step import StepStatus
+
+
+class FixedBuckets(Algorithm):
+    """Keeps DDP from regrouping its gradient buckets after the first step.
+
+    The grouping decides the order of sums over three or more ranks, so the first step after a resume would
+    round differently. Asking for unused parameters is the one public way to switch regrouping off.
+    """
+
+    @property
+    def find_unused_parameters(self) -> bool:
+        return True
+
+    def match(self, event: Event, state: State) -> bool:
+        return False
+
+    def apply(self, event: Event, state: State, logger: Any) -> None:
+        raise AssertionError("it matches no event")
+
+
+class PlacedGPU(DeviceGPU):
+    """Composer's GPU device, except that it leaves weights and optimizer state in place, so that offloading holds."""
+
+    def tensor_to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Through pinned memory, because the driver may wait for the device before it copies from pageable memory."""
+        return super().tensor_to_device(tensor.pin_memory() if tensor.is_cpu else tensor)
+
+    def module_to_device(self, module: Any) -> Any:
+        return module if isinstance(module, LanguageModel) else super().module_to_device(module)
+
+    def optimizer_to_device(self, optimizer: Any) -> Any:
+        return optimizer
+
+
+class PlacedCPU(DeviceCPU):
+    """Composer's walk over the optimizer's state fails on an entry that is not a parameter's dict."""
+
+    def optimizer_to_device(self, optimizer: Any) -> Any:
+        return optimizer
+
+
+def core_callbacks(setup: Setup, model: LanguageModel, weights: Weights, status: StepStatus) -> list[Callback]:
+    """In the order in which they must run."""
+    config, layout, chosen = setup.config, setup.layout, setup.config.callbacks
+    byte_lengths = torch.zeros(model.net.vocab_size, dtype=torch.int64)
+    byte_lengths[: setup.data.tokenizer.vocab_size] = torch.from_numpy(setup.data.tokenizer.byte_lengths())
+    callbacks = [
+        StepSeed(config.seed, layout.ranks.rank),
+        DeferredSync(model.net) if config.parallelism.defer_gradient_sync else None,
+        Stability(model.net, chosen.stability.batch_interval, status, layout.ranks) if chosen.stability else None,
+        LoadBalancing(model.net, chosen.load_balancing, status, config.parallelism.tensor_degree)
+        if config.model.moe
+        else None,
+        Gradients(status, config.optimizer.clip_norm),
+        LossScaler(status) if setup.machine.precision == "amp_fp16" else None,
+        NanGuard(chosen.nan_guard, status) if chosen.nan_guard else None,
+        Validation(status, layout, byte_lengths.to(layout.device)),
+        Averaging(weights, model, status, layout.ranks),
+        GarbageCollection(chosen.garbage_collection.batch_interval) if chosen.garbage_collection else None,
+        StepSplit(model.net, weights.optimizer, layout, status),
+        Throughput(
+            status, model.net.flops_per_token(), setup.peak_flops, setup.data.train.sequences_per_epoch, layout.device
+        ),
+    ]
+    return [callback for callback in callbacks if callback is not None]
+
+
+def validation_is_due(setup: Setup, step: int) -> bool:
+    interval = setup.config.eval_interval
+    if step == 0 or not setup.data.validation:
+        return setup.config.eval_first and bool(setup.data.validation)
+    return interval is not None and (step % setup.clock.steps(interval) == 0 or step == setup.clock.total)
+
+
+def assemble(
+    setup: Setup,
+    model: LanguageModel,
+    weights: Weights,
+    callbacks: Sequence[Callback],
+    loggers: Sequence[LoggerDestination],
+    algorithms: Sequence[Algorithm],
+    step: int,
+) -> Trainer:
+    config, layout, total, optimizer = setup.config, setup.layout, setup.clock.total, weights.optimizer
+    warmup, decay = config.phases(setup.clock)
+    # A torch scheduler, since Composer's own kind reads the step count before it has advanced.
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda done: rate_factor(config.scheduler, step + done, total=total, warmup=warmup, decay=decay)
+    )
+
+    def add_totals(batch: Batch) -> Batch:
+        totals = layout.sum(list(batch["counts"].values()))
+        return batch | {"totals": {name: int(value) for name, value in zip(batch["counts"], totals, strict=True)}}
+
+    def is_due(state: State, event: Event) -> bool:
+        return event == Event.BATCH_END and validation_is_due(setup, int(state.timestamp.batch))
+
+    sets: dict[str, Any] = dict(setup.data.validation)
+    for key, average in weights.averages.items():
+        sets |= {f"average/{key}/{name}": OnceUpdated(own, average) for name, own in setup.data.validation.items()}
+    evaluators = [
+        Evaluator(
+            label=name,
+            dataloader=_spec(loader, layout),
+            eval_interval=is_due,
+            device_eval_microbatch_size=setup.microbatch,
+        )
+        for name, loader in sets.items()
+    ]
+    compat.skip_cpu_survey()
+    compat.keep_compile_cache()
+    gpu = layout.device.type == "cuda"
+    with contextlib.nullcontext() if algorithms else compat.without_algorithm_passes():
+        trainer = Trainer(
+            run_name=config.run_name,
+            seed=config.seed % 2**31,
+            model=model,
+            optimizers=optimizer,
+            schedulers=scheduler,
+            step_schedulers_every_batch=True,
+            train_dataloader=_spec(setup.data.train, layout, batch_transforms=add_totals),
+            spin_dataloaders=False,
+            eval_dataloader=evaluators or None,
+            max_duration=f"{total}ba",
+            device_train_microbatch_size=setup.microbatch,
+            device=PlacedGPU() if gpu else PlacedCPU(),
+            # Composer refuses 16 bits on a CPU, and its float16 scaler knows nothing of shards or of the NaN guard.
+            precision="amp_bf16" if gpu and setup.machine.precision == "amp_bf16" else "fp32",
+            algorithms=[*algorithms, *[FixedBuckets()] * (not layout.sharded and layout.ranks.world > 2)],
+            ddp_sync_strategy="single_auto_sync",
+            callbacks=[callback for callback in callbacks if not isinstance(callback, LoggerDestination)],
+            loggers=[*loggers, *(callback for callback in callbacks if isinstance(callback, LoggerDestination))],
+            progress_bar=False,
+        )
+    compat.remove_composer_waits(trainer, layout.ranks)
+    compat.skip_ddp_timings(trainer.state.model)
+    return trainer
+
+
+def _spec(loader: Any, layout: Layout, **options: Any) -> DataSpec:
+    """Composer adds up whole batches over all ranks, and weights microbatches on each."""
+    counts = layout.counts_its_rows
+    return DataSpec(
+        loader,
+        split_batch=split_batch,
+        get_num_samples_in_batch=lambda batch: len(batch["input_ids"]) * (counts or "last_part" in batch),
+        get_num_tokens_in_batch=lambda batch: batch["counts"]["tokens"] * counts,
+        **options,
+    )
+
+
+def timestamp_to_json(timestamp: Timestamp) -> dict[str, float]:
+    counts = {name: int(getattr(timestamp, name)) for name in ("batch", "sample", "token")}
+    return counts | {"seconds": timestamp.total_wct.total_seconds()}
+
+
+def timestamp_from_json(stored: dict[str, Any], setup: Setup) -> Timestamp:
+    loader = setup.data.train
+    rows = loader.position % loader.sequences_per_epoch
+    return Timestamp(
+        **{name: stored[name] for name in ("batch", "sample", "token")},
+        epoch=loader.epoch,
+        batch_in_epoch=rows // setup.config.global_train_batch_size,
+        sample_in_epoch=rows,
+        total_wct=datetime.timedelta(seconds=stored["seconds"]),
+    )

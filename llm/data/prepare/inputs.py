@@ -1,0 +1,226 @@
+"""Expands the paths, globs and URLs that a user names into a list of input files."""
+
+import dataclasses
+import fnmatch
+import functools
+import glob
+import re
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from llm.config.data import InputFormat
+from llm.data.prepare.input_file import InputFile
+from llm.errors import UserError
+from llm.stores import is_url, open_store
+from llm.stores.base import Entry, file_checksum
+
+DEMO_CORPUS = "python-stdlib"
+_FORMAT_BY_SUFFIX: dict[str, InputFormat] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".bin": "bin",
+    ".npy": "npy",
+    ".pt": "pt",
+}
+_COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd)$")
+_HIDDEN_NAME = re.compile(r"\.[^.]")
+_METADATA_NAME = re.compile(r"(readme|licen[sc]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|_success")
+
+
+class InputNotFound(UserError):
+    """There is no file at a path, glob or URL that the user named."""
+
+
+class Inputs(NamedTuple):
+    """The result of `find_inputs`."""
+
+    files: list[InputFile]
+    skipped_names: list[str]  # files in folders that are not data
+
+
+class _Listing(NamedTuple):
+    """The files at one path, glob or URL."""
+
+    files: list[InputFile]
+    is_folder: bool
+
+
+def find_inputs(locations: Sequence[str], format: InputFormat | None, exclude_folder: str | None = None) -> Inputs:
+    """List the files at each location, sorted by name. Without a `format`, each file's suffix decides.
+
+    Within a folder, hidden files, READMEs and unknown suffixes are skipped, and so is `exclude_folder`.
+    """
+    files_by_path: dict[str, InputFile] = {}
+    skipped_names: list[str] = []
+    for location in locations:
+        files, is_folder = _list_location(location)
+        if exclude_folder and is_folder:
+            excluded_prefix = _absolute(exclude_folder) + "/"
+            files = [file for file in files if not _absolute(file.name).startswith(excluded_prefix)]
+        if not files:
+            raise InputNotFound(f"There is no file at {location}.")
+
+        num_earlier_files = len(files_by_path)
+        for file in sorted(files, key=lambda file: (file.name.lower(), file.name)):
+            file_format = format or format_of(file.name)
+            if location == DEMO_CORPUS:
+                file_format = "text"
+            if is_folder and (file_format is None or _is_hidden_or_metadata(file.name, location)):
+                skipped_names.append(file.name)
+                continue
+            if file_format is None:
+                raise UserError(f"The name {file.name} does not tell its format. Give --format, such as jsonl or text.")
+            path = _absolute(file.name)
+            if path in files_by_path:
+                raise UserError(f"{file.name} is among the inputs twice. Name it once.")
+            files_by_path[path] = dataclasses.replace(file, format=file_format)
+
+        if len(files_by_path) == num_earlier_files:
+            suffixes = ", ".join(_FORMAT_BY_SUFFIX)
+            raise UserError(f"No file in {location} ends in {suffixes}. Give --format to read them anyway.")
+    return Inputs(list(files_by_path.values()), skipped_names)
+
+
+def format_of(name: str) -> InputFormat | None:
+    """Return the format that a file's suffix implies: `jsonl` for both `a.jsonl` and `a.jsonl.gz`."""
+    uncompressed_name = _COMPRESSION_SUFFIX.sub("", name.lower())
+    return _FORMAT_BY_SUFFIX.get(PurePosixPath(uncompressed_name).suffix)
+
+
+def _absolute(name: str) -> str:
+    return name.rstrip("/") if is_url(name) else str(Path(name).absolute())
+
+
+def _is_hidden_or_metadata(name: str, folder: str) -> bool:
+    parts = name.removeprefix(folder.rstrip("/")).lower().split("/")
+    is_hidden = any(_HIDDEN_NAME.match(part) for part in parts)
+    return is_hidden or _METADATA_NAME.fullmatch(parts[-1]) is not None
+
+
+def _list_location(location: str) -> _Listing:
+    if location == DEMO_CORPUS:
+        return _Listing(_list_standard_library(), is_folder=False)
+    if location.startswith("hf://"):
+        return _list_hub(location)
+    if is_url(location):
+        return _list_object_store(location)
+    return _list_local(location)
+
+
+def _list_local(location: str) -> _Listing:
+    path = Path(location.removeprefix("file://")).expanduser()
+    matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
+    paths: set[Path] = set()
+    is_folder = False
+    for match in matches:
+        if match.is_dir():
+            is_folder = True
+            paths.update(match / key for key in open_store(match).list())
+        else:
+            paths.add(match)
+    return _Listing([_local_file(path) for path in paths], is_folder)
+
+
+def _local_file(path: Path) -> InputFile:
+    if not path.is_file():
+        raise UserError(f"{path} is not a regular file. Inputs are read more than once, so a pipe will not do.")
+    return InputFile(
+        name=str(path),
+        size=path.stat().st_size,
+        open_raw=lambda: path.open("rb"),
+        content_id=lambda: file_checksum(path),
+    )
+
+
+def _list_standard_library() -> list[InputFile]:
+    """List the demo corpus: the source files of Python's standard library, without its tests."""
+    root = Path(sysconfig.get_path("stdlib"))
+    excluded_folders = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
+    files = []
+    for top_level in root.iterdir():
+        if top_level.name in excluded_folders or top_level.name.startswith("_sysconfig"):
+            continue
+        paths = list(top_level.rglob("*.py")) if top_level.is_dir() else [top_level]
+        for path in paths:
+            if path.suffix == ".py" and excluded_folders.isdisjoint(path.relative_to(root).parts):
+                files.append(_local_file(path))
+    return files
+
+
+def _list_object_store(url: str) -> _Listing:
+    scheme, _, bucket_and_pattern = url.partition("://")
+    bucket, _, pattern = bucket_and_pattern.rstrip("/").partition("/")
+    store = open_store(f"{scheme}://{bucket}")
+
+    entries = {} if glob.has_magic(pattern) else store.list(pattern)
+    is_folder = any(key != pattern for key in entries)
+    if not is_folder:
+        # A glob or one file: list the deepest folder that has no wildcard, and match its keys.
+        literal_prefix = re.split(r"[*?\[]", pattern)[0]
+        parent_folder = literal_prefix.rpartition("/")[0]
+        entries = {}
+        for key, entry in store.list(parent_folder).items():
+            if _matches_glob(key.split("/"), pattern.split("/")):
+                entries[key] = entry
+
+    files = [
+        InputFile(
+            name=f"{store.url}/{key}",
+            size=entry.size,
+            open_raw=functools.partial(store.open, key),
+            content_id=functools.partial(_object_content_id, entry),
+        )
+        for key, entry in entries.items()
+    ]
+    return _Listing(files, is_folder)
+
+
+def _object_content_id(entry: Entry) -> str:
+    # This text is hashed into the key that a prepared data set stores, so its spelling must not change.
+    return f"Entry(size={entry.size!r}, tag={entry.tag!r})"
+
+
+def _matches_glob(path_parts: list[str], pattern_parts: list[str]) -> bool:
+    """Match as a shell would: `*` stays within a folder, and `**` crosses any number of folders."""
+    if not path_parts or not pattern_parts:
+        return not path_parts and not pattern_parts
+    if pattern_parts[0] == "**":
+        return any(_matches_glob(path_parts[depth:], pattern_parts[1:]) for depth in range(len(path_parts) + 1))
+    return fnmatch.fnmatchcase(path_parts[0], pattern_parts[0]) and _matches_glob(path_parts[1:], pattern_parts[1:])
+
+
+def _list_hub(url: str) -> _Listing:
+    from huggingface_hub import HfFileSystem
+
+    hub = HfFileSystem()
+    path = url.removeprefix("hf://").rstrip("/")
+    try:
+        entries: Any = hub.glob(path, detail=True) if glob.has_magic(path) else {path: hub.info(path)}
+        is_folder = path in entries and entries[path].get("type") == "directory"
+        if is_folder:
+            entries = hub.find(path, detail=True)
+    except Exception as error:  # The hub's client raises unrelated types for names, permissions and networks.
+        raise UserError(f"{url} cannot be listed ({type(error).__name__}). Check the name, and HF_TOKEN.") from None
+
+    files = [
+        InputFile(
+            name=f"hf://{name}",
+            size=entry["size"],
+            open_raw=functools.partial(hub.open, name, "rb"),
+            content_id=functools.partial(str, entry["blob_id"]),
+        )
+        for name, entry in entries.items()
+        if entry["type"] == "file"
+    ]
+    return _Listing(files, is_folder)

@@ -1,0 +1,207 @@
+"""One `dalsegno prepare` job: the files that it reads, and the key that tells whether it has been done before."""
+
+import functools
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from llm.config.data import PrepareConfig
+from llm.data.prepare.encoder import CHUNK_SIZE
+from llm.data.prepare.input_file import InputFile
+from llm.data.prepare.inputs import find_inputs
+from llm.data.prepare.readers import read_records
+from llm.data.prepare.records import BadRecord, Content, PromptResponse
+from llm.data.prepare.token_files import TOKEN_FORMATS
+from llm.data.tokenizer import Tokenizer, load_tokenizer
+from llm.errors import UserError
+from llm.stores.base import checksum
+
+log = logging.getLogger("dalsegno")
+
+OnProgress = Callable[[int, int], None]  # is given the bytes of input read so far, and their total
+TOKENIZER_TRAINING_CHARACTERS = 256 * 2**20
+_VAL_IN_FILE_NAME = re.compile(r"(?<![a-z])val(?![a-z])[^/]*$")
+
+
+class Part(NamedTuple):
+    """`--part I/N`: one machine's share of the input."""
+
+    number: int  # from 1
+    total: int
+
+    @property
+    def folder_name(self) -> str:
+        return f"part-{self.number:05}-of-{self.total:05}"
+
+
+WHOLE_INPUT = Part(1, 1)
+
+
+class JobFile(NamedTuple):
+    """An input file, and whether all of it goes to the validation split."""
+
+    file: InputFile
+    is_validation: bool
+
+
+class InputCursor(NamedTuple):
+    """The next record to read. Both indexes count from 0."""
+
+    file_index: int
+    record_index: int
+
+
+class RecordOrigin(NamedTuple):
+    """Where a record comes from."""
+
+    location: str  # such as "corpus.jsonl, line 7"
+    is_validation: bool
+    next_cursor: InputCursor  # where a resumed job starts once this record is written
+
+
+@dataclass(frozen=True)
+class PrepareJob:
+    """The inputs and settings of one preparation."""
+
+    inputs: Sequence[str]
+    seq_len: int
+    config: PrepareConfig
+    val_inputs: Sequence[str] = ()
+    part: Part = WHOLE_INPUT
+    tokenizer: Tokenizer | None = None  # overrides the config's
+    out: str | None = None  # the output folder, which is never read as input
+
+    @functools.cached_property
+    def files(self) -> list[JobFile]:
+        """The files of all parts."""
+        files, skipped_names = find_inputs([*self.inputs, *self.val_inputs], self.config.format, self.out)
+        if skipped_names:
+            log.info(f"Not data, so skipped ({len(skipped_names)}): {', '.join(skipped_names[:5])}")
+        val_files = find_inputs(self.val_inputs, self.config.format, self.out).files
+        val_names = {file.name for file in val_files}
+        if not val_names:
+            val_names = _token_files_named_val(files)
+        return [JobFile(file, is_validation=file.name in val_names) for file in files]
+
+    @property
+    def parts_take_whole_files(self) -> bool:
+        """Whether there is a training file for each part. Otherwise each part takes every n-th record."""
+        train_files = [file for file, is_validation in self.files if not is_validation]
+        return len(train_files) >= self.part.total
+
+    @functools.cached_property
+    def part_files(self) -> list[JobFile]:
+        """The files that this part reads."""
+        if self.parts_take_whole_files:
+            return self.files[self.part.number - 1 :: self.part.total]
+        return self.files
+
+    @functools.cached_property
+    def pretrained_tokenizer(self) -> Tokenizer | None:
+        """The tokenizer, or None for `train:N`, which is yet to be trained."""
+        if self.tokenizer is not None:
+            return self.tokenizer
+        if self.config.tokenizer is None:
+            raise UserError("No tokenizer is set. Give --tokenizer, or data.prepare.tokenizer in a config.")
+        if self.config.tokenizer.startswith("train:"):
+            return None
+        return load_tokenizer(self.config.tokenizer, self.config.eos_token)
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """Everything besides the input that decides the shards. A tokenizer counts by its content, not its name."""
+        settings = self.config.model_dump(exclude_defaults=True)
+        settings["seq_len"] = self.seq_len
+        tokenizer = self.pretrained_tokenizer
+        if tokenizer is not None:
+            settings["tokenizer"] = [checksum(tokenizer.serialized), tokenizer.eos_id, tokenizer.bos_id]
+        return settings
+
+    @functools.cached_property
+    def key(self) -> str:
+        """A hash of this part's input and the settings. Jobs with equal keys write equal shards."""
+        contents = [(file.content_id(), file.format, is_validation) for file, is_validation in self.part_files]
+        return checksum(json.dumps([contents, self.settings, self.part], sort_keys=True).encode())
+
+    def describe(self) -> dict[str, Any]:
+        """Return the `job` entry of `dataset.json`. By `whole`, `merge` checks that all parts had the same input."""
+        file_sizes = [(file.size, is_validation) for file, is_validation in self.files]
+        return {
+            "inputs": [*self.inputs, *self.val_inputs],
+            "settings": self.settings,
+            "key": self.key,
+            "whole": checksum(json.dumps(file_sizes).encode()),
+        }
+
+    def split_folders(self) -> dict[str, str]:
+        """Return the folder, within the output, that this job writes for each split."""
+        if self.part.total == 1:
+            return {"train": "train", "val": "val"}
+        return {"train": f"train/{self.part.folder_name}", "val": f"val/{self.part.folder_name}"}
+
+    def records(
+        self, start: InputCursor, eos_id: int | None, on_progress: OnProgress | None
+    ) -> Iterator[tuple[RecordOrigin, Content]]:
+        """Yield this part's records from `start` on."""
+        record_stride = self.part.total
+        first_record = self.part.number - 1
+        if self.parts_take_whole_files:
+            record_stride = 1
+            first_record = 0
+
+        total_bytes = sum(file.size for file, _ in self.part_files)
+        earlier_files_bytes = sum(file.size for file, _ in self.part_files[: start.file_index])
+
+        def on_read(offset: int) -> None:
+            if on_progress is not None:
+                on_progress(earlier_files_bytes + offset, total_bytes)
+
+        for file_index in range(start.file_index, len(self.part_files)):
+            file, is_validation = self.part_files[file_index]
+            for record_index, record in enumerate(read_records(file, self.config, eos_id, on_read)):
+                already_written = file_index == start.file_index and record_index < start.record_index
+                if already_written or record_index % record_stride != first_record:
+                    continue
+                next_cursor = InputCursor(file_index, record_index + 1)
+                yield RecordOrigin(f"{file.name}, {record.location}", is_validation, next_cursor), record.content
+            earlier_files_bytes += file.size
+
+    def tokenizer_training_text(self) -> Iterator[str]:
+        """Yield the start of the whole input, not of this part, so that every part trains the same tokenizer."""
+        characters_left = TOKENIZER_TRAINING_CHARACTERS
+        for file, is_validation in self.files:
+            if is_validation:
+                continue
+            for record in read_records(file, self.config, eos_id=None):
+                for text in _texts_of(record.content, file.name):
+                    for start in range(0, min(len(text), characters_left), CHUNK_SIZE):
+                        yield text[start : start + CHUNK_SIZE]
+                    characters_left -= len(text)
+                if characters_left <= 0:
+                    return
+
+
+def _texts_of(content: Content, file_name: str) -> list[str]:
+    if isinstance(content, BadRecord):
+        return []  # it is reported later, when the records are packed
+    if isinstance(content, str):
+        return [content]
+    if isinstance(content, PromptResponse):
+        return [content.prompt, content.response]
+    raise UserError(f"{file_name} holds token ids, so no tokenizer can be trained on it. Name the one that made them.")
+
+
+def _token_files_named_val(files: list[InputFile]) -> set[str]:
+    """Find files such as `val.bin`, in which nanoGPT and llm.c keep their validation tokens."""
+    names = set()
+    for file in files:
+        if file.format in TOKEN_FORMATS and _VAL_IN_FILE_NAME.search(file.name.lower()):
+            names.add(file.name)
+    if len(names) == len(files):
+        return set()  # nothing would be left to train on
+    if names:
+        log.info(f"For validation, by name: {', '.join(sorted(names))}")
+    return names

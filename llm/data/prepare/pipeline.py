@@ -1,0 +1,278 @@
+"""`dalsegno prepare`: tokenize raw files into a data set of MDS shards."""
+
+import contextlib
+import functools
+import json
+import logging
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from llm.data import mds
+from llm.data.dataset import DESCRIPTION_FILE, PROGRESS_FILE, TOKENIZER_FILE, commit_split, open_split
+from llm.data.index import INDEX_FILE
+from llm.data.prepare.encoder import RecordEncoder
+from llm.data.prepare.job import OnProgress, PrepareJob
+from llm.data.prepare.packing import Packer
+from llm.data.prepare.token_files import is_headerless_bin
+from llm.data.tokenizer import Tokenizer, train_tokenizer
+from llm.errors import RunError, UserError
+from llm.stores import Store, open_store, retry
+from llm.stores.base import Entry
+
+log = logging.getLogger("dalsegno")
+
+DEFAULT_VAL_FRACTION = 0.01
+# Every file that this command writes into a split's folder, including one whose write was interrupted.
+_DATA_SET_FILE = re.compile(
+    r"(part-\d+-of-\d+/)?"
+    rf"(shard\.\d+\.mds|{INDEX_FILE}|{DESCRIPTION_FILE}|{TOKENIZER_FILE}|{PROGRESS_FILE})"
+    r"(\..*partial)?"
+)
+
+
+def prepare(
+    job: PrepareJob,
+    out: str,
+    *,
+    workers: int | None = None,
+    overwrite: bool = False,
+    progress: OnProgress | None = None,
+) -> dict[str, Any]:
+    """Write the data set, or finish writing it after an interruption, and return its report."""
+    store = open_store(out)
+    folders = job.split_folders()
+    if job.val_inputs and job.config.val_fraction:
+        raise UserError("Give --val or --val-fraction, not both.")
+
+    existing_description = store.read_json(f"{folders['train']}/{DESCRIPTION_FILE}") or {}
+    existing_files = _list_files(store, folders.values())
+    if not overwrite and _is_up_to_date(store, job, existing_description, existing_files):
+        log.info(f"{out} is up to date.")
+        return build_report(store, folders)
+    _refuse_unrelated_files(store, existing_files)
+    if not overwrite:
+        _refuse_other_data_set(store, job)
+
+    tokenizer = _load_or_train_tokenizer(job)
+    encoder = RecordEncoder(tokenizer, job.config, job.seq_len)
+    write_shards = functools.partial(_write_shards, store, job, encoder, workers or usable_cores(), progress)
+
+    val_fraction = _val_fraction(job)
+    packer = write_shards(val_threshold=val_fraction, resume=True)
+    if packer.num_tokens_read == 0:
+        scope = " for this part" if job.part.total > 1 else ""
+        raise UserError(f"There is no document in {', '.join(job.inputs)}{scope}.")
+
+    has_empty_split = any(writer.num_tokens == 0 for writer in packer.writers.values())
+    if has_empty_split and val_fraction and job.part.total == 1:
+        val_threshold = _threshold_to_fill_both_splits(packer, val_is_required=job.config.val_fraction is not None)
+        # A single document that went to training is already where it belongs.
+        if val_threshold > 0 or packer.writers["val"].num_tokens > 0:
+            packer = write_shards(val_threshold=val_threshold, resume=False)
+
+    _commit(job, packer, tokenizer)
+    return build_report(store, folders)
+
+
+def build_report(store: Store, folders: dict[str, str]) -> dict[str, Any]:
+    """Summarize a finished data set, given the folder of each split. This is what `prepare` and `merge` print."""
+    descriptions = {name: store.read_json(f"{folder}/{DESCRIPTION_FILE}") for name, folder in folders.items()}
+    count_keys = ("documents", "tokens", "rows")
+    split_counts = {}
+    for split_name, description in descriptions.items():
+        if description:
+            split_counts[split_name] = {key: description[key] for key in count_keys}
+
+    report: dict[str, Any] = {"path": store.url}
+    for key in count_keys:
+        report[key] = sum(counts[key] for counts in split_counts.values())
+    for key in ("tokens_in", "skipped_records", "dtype", "seq_len", "kind", "tokenizer"):
+        report[key] = descriptions["train"][key]
+    report["splits"] = split_counts
+    return report
+
+
+def usable_cores() -> int:
+    """Count the CPU cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _list_files(store: Store, folders: Iterable[str]) -> dict[str, Entry]:
+    files: dict[str, Entry] = {}
+    for folder in folders:
+        files.update(store.list(folder))
+    return files
+
+
+def _is_up_to_date(store: Store, job: PrepareJob, description: dict[str, Any], files: dict[str, Entry]) -> bool:
+    """Whether the store holds this very job's data set, with every shard present and of the right size."""
+    if description.get("job", {}).get("key") != job.key:
+        return False
+    for split_name in description["splits"]:
+        folder = job.split_folders()[split_name]
+        split = open_split(f"{store.url}/{folder}")
+        if split is None:
+            return False
+        for shard in split.shards:
+            file = files.get(f"{folder}/{shard['raw_data']['basename']}")
+            if file is None or file.size != shard["raw_data"]["bytes"]:
+                return False
+    return True
+
+
+def _refuse_unrelated_files(store: Store, existing_files: Iterable[str]) -> None:
+    """Refuse an output folder with files that this command did not write. Not even `--overwrite` deletes those."""
+    unrelated_files = []
+    for key in existing_files:
+        name_within_split = key.partition("/")[2]
+        if not _DATA_SET_FILE.fullmatch(name_within_split):
+            unrelated_files.append(key)
+    if not unrelated_files and store.read_json(INDEX_FILE) is not None:
+        unrelated_files.append(INDEX_FILE)  # the output folder is itself a split
+    if unrelated_files:
+        raise UserError(
+            f"{store.url}/{unrelated_files[0]} is not part of a data set that this command made. Choose another --out."
+        )
+
+
+def _refuse_other_data_set(store: Store, job: PrepareJob) -> None:
+    """Refuse to replace a data set made from other paths or settings, since a run may depend on it.
+
+    Input that was edited in place does replace its own data set.
+    """
+    this_job = json.loads(json.dumps(job.describe()))  # as it would be read back
+    for folder in {"train", job.split_folders()["train"]}:
+        description = store.read_json(f"{folder}/{DESCRIPTION_FILE}") or {}
+        stored_job = description.get("job", {})
+        differs = any(stored_job.get(key) != this_job[key] for key in ("inputs", "settings"))
+        if differs and store.read_json(f"{folder}/{INDEX_FILE}"):
+            raise UserError(
+                f"{store.url} holds a data set made from other inputs or settings. "
+                "Choose another --out, or give --overwrite."
+            )
+
+
+def _load_or_train_tokenizer(job: PrepareJob) -> Tokenizer:
+    """Return the job's tokenizer, and refuse it if an input file's token ids are too narrow to be its."""
+    tokenizer = job.pretrained_tokenizer
+    if tokenizer is None:
+        tokenizer = train_tokenizer(str(job.config.tokenizer), job.tokenizer_training_text())
+    if tokenizer.vocab_size > 2**16:
+        for file, _ in job.files:
+            if is_headerless_bin(file):
+                raise UserError(
+                    f"{file.name} has no header, so its token ids have 16 bits, too few for {tokenizer}. Use .npy."
+                )
+    return tokenizer
+
+
+def _val_fraction(job: PrepareJob) -> float:
+    if job.config.val_fraction is not None:
+        return job.config.val_fraction
+    if any(file.is_validation for file in job.files):
+        return 0.0
+    return DEFAULT_VAL_FRACTION
+
+
+def _write_shards(
+    store: Store,
+    job: PrepareJob,
+    encoder: RecordEncoder,
+    num_workers: int,
+    on_progress: OnProgress | None,
+    *,
+    val_threshold: float,
+    resume: bool,
+) -> Packer:
+    """Read, tokenize and pack the input once. The packer that is returned has the counts and the list of shards."""
+    packer = Packer(store, job, encoder.dtype, val_threshold)
+    if resume and packer.resume():
+        log.info(f"Resuming after the {packer.num_tokens_read:,} tokens that an earlier run of this command wrote.")
+    else:
+        _delete_output(store, job)
+
+    with contextlib.closing(packer), _disable_tokenizers_parallelism():
+        records = job.records(packer.cursor, encoder.tokenizer.eos_id, on_progress)
+        for batch in encoder.encode_all(records, num_workers):
+            for origin, encoded in batch:
+                packer.add(encoded, origin)
+            last_origin, _ = batch[-1]
+            packer.save_progress(last_origin.next_cursor)
+        for writer in packer.writers.values():
+            writer.finish()
+    return packer
+
+
+def _delete_output(store: Store, job: PrepareJob) -> None:
+    """Empty the job's folders. The indexes go first, a merged one too, so that what is left never looks complete."""
+    folders = job.split_folders().values()
+    store.delete([f"{folder}/{INDEX_FILE}" for folder in ("train", "val", *folders)])
+    store.delete(list(_list_files(store, folders)))
+
+
+@contextlib.contextmanager
+def _disable_tokenizers_parallelism() -> Iterator[None]:
+    """Turn off the thread pool of `tokenizers`. Our workers fill the cores, so it would only hand work around."""
+    previous_value = os.environ.get("TOKENIZERS_PARALLELISM")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    try:
+        yield
+    finally:
+        os.environ["TOKENIZERS_PARALLELISM"] = previous_value or "true"
+
+
+def _threshold_to_fill_both_splits(packer: Packer, val_is_required: bool) -> float:
+    """Return the threshold that moves one document into the empty split, or 0 if there is only one document.
+
+    With few documents, chance can leave either split empty.
+    """
+    if packer.lowest_hash < packer.highest_hash:
+        if packer.writers["train"].num_tokens == 0:
+            return packer.highest_hash
+        return math.nextafter(packer.lowest_hash, 1)
+
+    advice = "To have one, cut the text up with --text-unit paragraph or line, or give --val FILE."
+    if val_is_required:
+        raise UserError(f"A single document cannot be split for validation. {advice}")
+    log.warning(f"The input is a single document, so there is no validation split. {advice}")
+    return 0.0
+
+
+def _commit(job: PrepareJob, packer: Packer, tokenizer: Tokenizer) -> None:
+    """Check the counts, then write each split's tokenizer, description and index."""
+    num_tokens_written = sum(writer.num_tokens for writer in packer.writers.values())
+    if num_tokens_written != packer.num_tokens_read:
+        raise RunError(
+            f"{packer.num_tokens_read:,} tokens were read and {num_tokens_written:,} written. "
+            "This is a bug in dalsegno."
+        )
+    if packer.writers["train"].num_tokens == 0:
+        raise UserError("Every document went to validation. Lower --val-fraction, or use fewer parts.")
+    if packer.num_empty_documents:
+        log.warning(f"Empty documents are kept, as their special tokens alone: {packer.num_empty_documents:,}.")
+
+    # Training comes last, because its index is what marks the data set as complete.
+    split_names = [name for name in ("val", "train") if packer.writers[name].num_tokens]
+    for split_name in split_names:
+        writer = packer.writers[split_name]
+        description = {
+            "kind": "examples" if writer.has_labels else "packed",
+            "seq_len": job.seq_len,
+            "dtype": writer.dtype.name,
+            "documents": writer.num_documents,
+            "tokens": writer.num_tokens,
+            "tokens_in": packer.num_tokens_read,
+            "skipped_records": packer.num_skipped_records,
+            "splits": split_names,
+            "eos": job.config.eos,
+            "bos": job.config.bos,
+            "job": job.describe(),
+        }
+        commit = functools.partial(commit_split, packer.store, writer.folder, writer.shards, description, tokenizer)
+        retry(commit, mds.UPLOAD_TIMEOUT)
+    packer.store.delete([packer.progress_file])

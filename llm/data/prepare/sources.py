@@ -1,0 +1,188 @@
+"""Opens the sources that the `data` section names, prepares raw ones, and checks that all share a tokenizer."""
+
+import glob
+import logging
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from llm.config.data import DataConfig, PrepareConfig
+from llm.data.dataset import PreparedDataset, Split, open_dataset
+from llm.data.index import INDEX_FILE
+from llm.data.prepare.inputs import InputNotFound
+from llm.data.prepare.job import PrepareJob
+from llm.data.prepare.pipeline import prepare
+from llm.data.tokenizer import Tokenizer, load_tokenizer
+from llm.errors import UserError
+from llm.stores import cache_root
+
+log = logging.getLogger("dalsegno")
+
+
+class DocumentDelimiters(NamedTuple):
+    """The token ids that end and that start each document. None where the data has no such token."""
+
+    eos_id: int | None
+    bos_id: int | None
+
+
+@dataclass(frozen=True)
+class Sources:
+    """A run's training and validation splits by name, and the tokenizer that they share."""
+
+    train: dict[str, Split]
+    validation: dict[str, Split]
+    tokenizer: Tokenizer
+
+    def document_delimiters(self) -> DocumentDelimiters:
+        """Return the delimiters that every split has. Another tool's shards are taken to have EOS and no BOS."""
+        splits = [*self.train.values(), *self.validation.values()]
+        descriptions = [split.description or {"eos": True} for split in splits]
+        all_have_eos = all(description.get("eos") for description in descriptions)
+        all_have_bos = all(description.get("bos") for description in descriptions)
+        return DocumentDelimiters(
+            eos_id=self.tokenizer.eos_id if all_have_eos else None,
+            bos_id=self.tokenizer.bos_id if all_have_bos else None,
+        )
+
+
+def find_sources(
+    config: DataConfig, seq_len: int, load_model_tokenizer: Callable[[], Tokenizer] | None = None
+) -> Sources:
+    """Open each source, preparing raw files into the cache first.
+
+    `load_model_tokenizer` gives the tokenizer of existing weights. It is called only if the data names none.
+    """
+    opener = _SourceOpener(config, seq_len, load_model_tokenizer)
+    train = {}
+    validation = {}
+    for name, source in config.named_sources.items():
+        dataset = opener.open(source.path, source.prepare or config.prepare)
+        train[name] = dataset.train
+        if dataset.val is not None and config.validation is None:
+            validation[name] = dataset.val
+    for name, path in (config.validation or {}).items():
+        # A raw validation set is not split again: all of it lands in `train`.
+        dataset = opener.open(path, config.prepare.model_copy(update={"val_fraction": 0.0}))
+        validation[name] = dataset.val or dataset.train
+
+    first_split = next(iter(train.values()))
+    sources = Sources(train, validation, opener.shared_tokenizer(first_split))
+    sources.tokenizer.leads_with_bos = sources.document_delimiters().bos_id is not None
+    return sources
+
+
+class _NamedTokenizer(NamedTuple):
+    """A tokenizer, and for messages the setting or the data set that it comes from."""
+
+    origin: str
+    tokenizer: Tokenizer
+
+
+class _SourceOpener:
+    """Opens sources and collects their tokenizers. Raw files take the first of those, unless they name their own."""
+
+    def __init__(self, config: DataConfig, seq_len: int, load_model_tokenizer: Callable[[], Tokenizer] | None) -> None:
+        self._config = config
+        self._seq_len = seq_len
+        self._load_model_tokenizer = load_model_tokenizer
+
+        paths = [source.path for source in config.named_sources.values()]
+        paths.extend((config.validation or {}).values())
+        self._prepared: dict[str, PreparedDataset] = {}
+        for path in dict.fromkeys(paths):
+            dataset = open_prepared(path)
+            if dataset is not None:
+                self._prepared[path] = dataset
+
+        self._tokenizers: list[_NamedTokenizer] = []
+        if config.tokenizer:
+            self._tokenizers.append(_NamedTokenizer("data.tokenizer", load_tokenizer(config.tokenizer)))
+        for path, dataset in self._prepared.items():
+            self._collect_tokenizer(path, dataset)
+
+    def open(self, path: str, settings: PrepareConfig) -> PreparedDataset:
+        """Return the data set at `path`, or the one that `settings` make of the raw files there."""
+        if path in self._prepared:
+            return self._prepared[path]
+        tokenizer = None
+        if settings.tokenizer is None or settings.tokenizer.startswith("train:"):
+            tokenizer = self._first_tokenizer()
+        try:
+            dataset = _prepare_into_cache(PrepareJob([path], self._seq_len, settings, tokenizer=tokenizer))
+        except InputNotFound:
+            raise UserError(missing_data_message(path, self._config, settings, self._seq_len)) from None
+        self._collect_tokenizer(path, dataset)
+        return dataset
+
+    def shared_tokenizer(self, first_split: Split) -> Tokenizer:
+        """Return the one tokenizer of all that was opened. Refuses if there is none, or more than one."""
+        data_names_tokenizer = bool(self._tokenizers)
+        first_tokenizer = self._first_tokenizer()
+        if first_tokenizer is None:
+            raise UserError(
+                f"{first_split.store.url} does not record its tokenizer. Name the one that made it: data.tokenizer=NAME"
+            )
+        if not data_names_tokenizer:
+            log.warning(
+                f"The data does not record its tokenizer, and is read as having the model's: {first_tokenizer}."
+            )
+        first_origin = self._tokenizers[0].origin
+        for origin, tokenizer in self._tokenizers:
+            if tokenizer.fingerprint != first_tokenizer.fingerprint:
+                raise UserError(
+                    f"The tokenizers differ: {first_origin} has {first_tokenizer}, and {origin} has {tokenizer}. "
+                    "Prepare all data with one of them."
+                )
+        return first_tokenizer
+
+    def _first_tokenizer(self) -> Tokenizer | None:
+        """Return the first tokenizer collected. If there is none yet, the model's becomes the first."""
+        if not self._tokenizers and self._load_model_tokenizer is not None:
+            self._tokenizers.append(_NamedTokenizer("the model", self._load_model_tokenizer()))
+        return self._tokenizers[0].tokenizer if self._tokenizers else None
+
+    def _collect_tokenizer(self, path: str, dataset: PreparedDataset) -> None:
+        tokenizer = dataset.train.tokenizer()
+        if tokenizer is not None:
+            self._tokenizers.append(_NamedTokenizer(path, tokenizer))
+
+
+def open_prepared(path: str) -> PreparedDataset | None:
+    """Open the data set at a source's path. Returns None if the path names raw files, or nothing."""
+    if path.startswith("hf://") or glob.has_magic(path):
+        return None
+    return open_dataset(path)
+
+
+def _prepare_into_cache(job: PrepareJob) -> PreparedDataset:
+    """Run the job unless its result is in the cache. Of the ranks on a node, one prepares while the others wait."""
+    _ = job.files  # so that a missing input is reported before a tokenizer is downloaded
+    folder = cache_root() / "data" / job.key
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "train" / INDEX_FILE).exists():
+            log.info(f"Preparing {job.inputs[0]} into {folder}; later runs reuse it.")
+            prepare(job, str(folder), overwrite=True)
+    dataset = open_dataset(str(folder))
+    assert dataset is not None
+    return dataset
+
+
+def missing_data_message(path: str, config: DataConfig, settings: PrepareConfig, seq_len: int) -> str:
+    """Say that nothing is at `path`, and spell out the `dalsegno prepare` command that would make the data set."""
+    tokenizer = settings.tokenizer or config.tokenizer or "TOKENIZER"
+    arguments = ["dalsegno", "prepare", config.made_from or "YOUR_FILES", "--out", path]
+    arguments += ["--tokenizer", tokenizer, "--seq-len", str(seq_len)]
+    for key, value in settings.model_dump(exclude_defaults=True, exclude={"tokenizer"}).items():
+        option = key.replace("_", "-")
+        if value is True:
+            arguments.append(f"--{option}")
+        elif value is False:
+            arguments.append(f"--no-{option}")
+        else:
+            arguments += [f"--{option}", str(value)]
+    return f"There is no data at {path}. Prepare it with:\n  {shlex.join(arguments)}"

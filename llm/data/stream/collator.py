@@ -1,0 +1,118 @@
+"""Pads and masks sequences, and stacks them into a batch."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from llm.config.data import DataConfig
+from llm.data.mds import IGNORE_INDEX
+from llm.data.stream.shards import Sample
+from llm.errors import UserError
+
+log = logging.getLogger("dalsegno")
+
+
+class Collator:
+    """Makes a batch of sequences. Labels stay aligned with the token ids; the objective shifts them.
+
+    For document masking, a document ends with `eos_id`, or if that is None starts with `bos_id`.
+    """
+
+    def __init__(
+        self, config: DataConfig, seq_len: int, vocab_size: int, eos_id: int | None, bos_id: int | None
+    ) -> None:
+        if config.document_masking and eos_id is None and bos_id is None:
+            raise UserError("data.document_masking needs a token between documents, and the data was made without one.")
+        for key in ("target_mask_left", "target_mask_individual"):
+            token_id = getattr(config, key) or 0
+            if token_id >= vocab_size:
+                raise UserError(f"data.{key} is {token_id}, and the model has {vocab_size:,} token ids.")
+        self.config = config
+        self.seq_len = seq_len
+        self.vocab_size = vocab_size
+        self.eos_id = eos_id
+        self.bos_id = bos_id
+        self._warned_of_repeated_separator = False
+
+    def __call__(self, samples: Sequence[Sample], positions: Sequence[int], urls: Sequence[str]) -> dict[str, Any]:
+        """Collate `samples`, given each one's position in the stream and, for messages, the URL of its split."""
+        shape = (len(samples), self.seq_len)
+        pad_id = self.config.target_mask_individual or 0
+        input_ids = np.full(shape, pad_id, np.int64)
+        labels = np.full(shape, IGNORE_INDEX, np.int64)
+        lengths = np.zeros(len(samples), np.int64)
+        for index, sample in enumerate(samples):
+            sample_ids, sample_labels = self._apply_target_masks(sample)
+            length = len(sample_ids)
+            input_ids[index, :length] = sample_ids
+            labels[index, :length] = sample_labels
+            lengths[index] = length
+
+        self._check_vocabulary(input_ids, urls)
+        self._check_vocabulary(np.where(labels == IGNORE_INDEX, 0, labels), urls)
+
+        batch: dict[str, Any] = {
+            "input_ids": torch.from_numpy(input_ids),
+            "labels": torch.from_numpy(labels),
+            "lengths": torch.from_numpy(lengths),
+            "places": torch.from_numpy(np.array(positions, np.int64)),
+        }
+        if self.config.document_masking:
+            document_ids = self._document_ids(input_ids)
+            documents_per_sequence = document_ids[:, -1] - document_ids[:, 0] + 1
+            batch["documents"] = torch.from_numpy(document_ids)
+            batch["max_documents"] = int(documents_per_sequence.max())
+        batch["counts"] = {"tokens": int(lengths.sum())}
+        return batch
+
+    def _apply_target_masks(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+        """Return a sample's token ids and labels with open_lm's `target_mask_*` options applied.
+
+        `squash_mask_left` removes the separator here, before the objective shifts the labels.
+        """
+        token_ids = sample.token_ids.astype(np.int64)
+        labels = token_ids.copy() if sample.labels is None else sample.labels.astype(np.int64)
+
+        separator_id = self.config.target_mask_left
+        if separator_id is not None and separator_id in token_ids:
+            separator_positions = np.flatnonzero(token_ids == separator_id)
+            if len(separator_positions) > 1 and not self._warned_of_repeated_separator:
+                self._warned_of_repeated_separator = True
+                log.warning(
+                    f"A sequence has the separator {separator_id} {len(separator_positions)} times; "
+                    "all up to the last is masked."
+                )
+            labels[: separator_positions[-1] + 1] = IGNORE_INDEX
+            if self.config.squash_mask_left:
+                token_ids = np.delete(token_ids, separator_positions)
+                labels = np.delete(labels, separator_positions)
+
+        masked_id = self.config.target_mask_individual
+        if masked_id is not None:
+            labels[labels == masked_id] = IGNORE_INDEX
+            # Repeats of it at the end of the sequence are padding.
+            length = np.flatnonzero(token_ids != masked_id).max(initial=-1) + 1
+            token_ids = token_ids[:length]
+            labels = labels[:length]
+        return token_ids, labels
+
+    def _check_vocabulary(self, token_ids: np.ndarray, urls: Sequence[str]) -> None:
+        if token_ids.min() >= 0 and token_ids.max() < self.vocab_size:
+            return
+        sample_index, position = np.argwhere((token_ids < 0) | (token_ids >= self.vocab_size))[0]
+        raise UserError(
+            f"{urls[sample_index]} holds the token id {token_ids[sample_index, position]}, and the model has "
+            f"{self.vocab_size:,} token ids. Check data.tokenizer and model.vocab_size."
+        )
+
+    def _document_ids(self, input_ids: np.ndarray) -> np.ndarray:
+        """Number the documents within each sequence, and return each token's number."""
+        if self.eos_id is None:
+            return np.cumsum(input_ids == self.bos_id, axis=1)
+        # An EOS token belongs to the document that it ends, so the number goes up one position later.
+        document_ids = np.zeros_like(input_ids)
+        document_ids[:, 1:] = np.cumsum(input_ids[:, :-1] == self.eos_id, axis=1)
+        return document_ids

@@ -1,0 +1,213 @@
+"""The back ends that run a layer's experts. T tokens, k choices each, E experts of width F on d channels."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llm.errors import UserError
+from llm.kernels.grouped_matmul import MAX_GROUPS, grouped_matmul
+from llm.model.feed_forwards.dense import activate
+from llm.model.feed_forwards.dispatch import Sorting, combine, dispatch, sort_by_expert
+
+if TYPE_CHECKING:
+    from llm.config.model import Activation, ModelConfig
+
+
+@dataclass
+class Matrices:
+    """The weights of a layer's experts, each [E·F, d]."""
+
+    gate: Tensor | None
+    up: Tensor
+    down: Tensor
+    size: int  # F
+    activation: Activation
+
+    @property
+    def experts(self) -> int:
+        return self.up.shape[0] // self.size
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Matrices:
+        gate = None if self.gate is None else change(self.gate)
+        return Matrices(gate, change(self.up), change(self.down), self.size, self.activation)
+
+
+class Backend(Protocol):
+    """Takes x [T, d] with routing weights and choices [T, k], and returns [T, d]. The choice E means no expert.
+
+    A caller that already has the running total of each expert's assignments on the host passes it as `host_ends` [E],
+    which spares a looping back end its own read. No choice may then be E.
+    """
+
+    def __call__(
+        self, x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, host_ends: Tensor | None = None
+    ) -> Tensor: ...
+
+
+def sorted_experts(
+    x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, host_ends: Tensor | None = None
+) -> Tensor:
+    """The plain version: read the experts' token counts on the host, then run one expert after another."""
+    if torch.compiler.is_compiling():  # the shapes below depend on the data
+        return looped_experts(x, weights, choices, matrices, host_ends)
+    sorting = sort_by_expert(choices, matrices.experts)
+    ends = sorting.ends if host_ends is None else host_ends
+    counts = ends.diff(prepend=ends.new_zeros(1)).tolist()
+    order = sorting.order[: sum(counts)]
+    tokens = order // sorting.top_k
+    rows = x.index_select(0, tokens).split(counts)
+    row_weights = weights.reshape(-1, 1).index_select(0, order).split(counts)
+
+    matrices = matrices.map(lambda matrix: matrix.type_as(x))
+    gates = None if matrices.gate is None else matrices.gate.split(matrices.size)
+    ups = matrices.up.split(matrices.size)
+    downs = matrices.down.split(matrices.size)
+    outputs = []
+    # An expert with no token still runs, so that every rank has the same graph and every matrix has a gradient.
+    for expert in range(matrices.experts):
+        gate = None if gates is None else F.linear(rows[expert], gates[expert])
+        hidden = activate(matrices.activation, F.linear(rows[expert], ups[expert]), gate)
+        outputs.append((hidden * row_weights[expert]).type_as(x) @ downs[expert])
+    total = torch.zeros_like(x, dtype=weights.dtype)
+    return total.index_add_(0, tokens, torch.cat(outputs).type_as(total)).type_as(x)
+
+
+def looped_experts(
+    x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, host_ends: Tensor | None = None
+) -> Tensor:
+    """The sorted back end in a form that compiles: every shape is fixed, and the loop is inside an operator."""
+    sorting = _sort_every_assignment(choices, matrices.experts)
+    ends = sorting.ends.cpu() if host_ends is None else host_ends
+    sorting = Sorting(sorting.order, sorting.positions, ends, sorting.top_k)  # torch 2.7 cannot compile _replace
+    return _run_in_groups(x, weights, sorting, matrices, use_kernel=False)
+
+
+def grouped_experts(
+    x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, host_ends: Tensor | None = None
+) -> Tensor:
+    """All experts at once on torch's grouped matmul, from offsets that stay on the device."""
+    # The kernel does not promise to write the weight gradient of an empty group, so each expert gets a token of zeros.
+    top_k = choices.shape[1]
+    extra = math.ceil(matrices.experts / top_k)
+    extra_choices = torch.arange(extra * top_k, device=x.device).view(extra, top_k)
+    sorting = _sort_every_assignment(torch.cat([choices, extra_choices]), matrices.experts)
+    padding = (0, 0, 0, extra)
+    y = _run_in_groups(F.pad(x, padding), F.pad(weights, padding), sorting, matrices, use_kernel=True)
+    return y[: x.shape[0]]
+
+
+def _sort_every_assignment(choices: Tensor, experts: int) -> Sorting:
+    """Rows past the last group would be left uninitialised, so the last expert takes them, at their weight of 0."""
+    return sort_by_expert(choices.clamp(max=experts - 1), experts)
+
+
+def _run_in_groups(x: Tensor, weights: Tensor, sorting: Sorting, matrices: Matrices, use_kernel: bool) -> Tensor:
+    stacks = matrices.map(lambda matrix: matrix.type_as(x).unflatten(0, (-1, matrices.size)))  # [E, F, d]
+    rows, row_weights = dispatch(x, weights, sorting)
+    up = grouped_matmul(rows, stacks.up.mT, sorting.ends, use_kernel)
+    gate = None if stacks.gate is None else grouped_matmul(rows, stacks.gate.mT, sorting.ends, use_kernel)
+    # The routing weights scale the hidden units, not the outputs, so that the backward pass needs no output.
+    hidden = (activate(matrices.activation, up, gate) * row_weights).type_as(x)
+    return combine(grouped_matmul(hidden, stacks.down, sorting.ends, use_kernel), sorting)
+
+
+@torch.compiler.disable
+def megablocks_experts(
+    x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, host_ends: Tensor | None = None
+) -> Tensor:
+    """dMoE's sorting and matmuls under our own router, so that every routing option and statistic holds for it."""
+    if not len(x):  # its kernels cannot launch on nothing, which a rank may be sent
+        return sorted_experts(x, weights, choices, matrices, host_ends)
+    layer = _dmoe_experts(matrices.experts, matrices.size, x.shape[1], choices.shape[1], matrices.activation)
+    matrices = matrices.map(lambda matrix: matrix.type_as(x))
+    if matrices.gate is None:
+        parameters = {"mlp.w1": matrices.up, "mlp.w2": matrices.down}
+    else:
+        parameters = {"mlp.w1": matrices.gate, "mlp.v1": matrices.up, "mlp.w2": matrices.down}
+    inputs = x.contiguous(), None, weights.type_as(x), choices.clamp(max=matrices.experts - 1)
+    return torch.func.functional_call(layer, parameters, inputs)
+
+
+@functools.cache
+def _dmoe_experts(count: int, size: int, width: int, top_k: int, activation: Activation) -> Any:
+    from megablocks.layers.arguments import Arguments
+    from megablocks.layers.dmoe import dMoE
+
+    gated = activation == "swiglu"
+    arguments = Arguments(
+        hidden_size=width,
+        ffn_hidden_size=size,
+        moe_num_experts=count,
+        moe_top_k=top_k,
+        mlp_type="glu" if gated else "mlp",
+        activation_fn=F.silu if gated else functools.partial(activate, activation, gate=None),
+        mlp_impl="grouped",
+        moe_loss_weight=0,  # or it would fill a process-wide list
+        bias=False,
+        fp16=False,
+        device=torch.device("meta"),
+    )
+    return dMoE(arguments).experts
+
+
+def choose_backend(
+    config: ModelConfig, device: torch.device, dtype: torch.dtype, expert_degree: int = 1
+) -> tuple[str, Backend]:
+    """`auto` never takes MegaBlocks, which has not yet been checked on a GPU."""
+    wanted = config.moe.backend if config.moe else "sorted"
+    if wanted == "megablocks":
+        _check_megablocks(config, device, dtype)
+        return wanted, megablocks_experts
+    obstacle = _obstacle_to_grouped(config, device, dtype, expert_degree)
+    if wanted == "grouped" and obstacle:
+        raise UserError(f"model.moe.backend is grouped, but {obstacle}. Set it to auto.")
+    if wanted == "grouped" or (wanted == "auto" and not obstacle and _has_grouped_kernel(device)):
+        return "grouped", grouped_experts
+    return "sorted", sorted_experts
+
+
+def _has_grouped_kernel(device: torch.device) -> bool:
+    """True on Hopper and data-centre Blackwell.
+
+    Elsewhere `grouped_mm` is a loop that reads its offsets on the host in each of a layer's nine matmuls, forward and
+    backward. The sorted back end reads them once.
+    """
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def _obstacle_to_grouped(
+    config: ModelConfig, device: torch.device, dtype: torch.dtype, expert_degree: int
+) -> str | None:
+    if not hasattr(F, "grouped_mm"):
+        return f"torch {torch.__version__} has no grouped matmul"
+    if config.d_model % 8 or config.expert_size % 8:
+        return "it needs d_model and the experts' width to be multiples of 8"
+    if device.type == "cuda" and (dtype != torch.bfloat16 or torch.cuda.get_device_capability(device) < (8, 0)):
+        return "on a GPU it needs bfloat16"
+    if config.moe and config.moe.num_experts // expert_degree > MAX_GROUPS and _has_grouped_kernel(device):
+        return f"its kernel takes at most {MAX_GROUPS:,} experts on a rank"
+    return None
+
+
+def _check_megablocks(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    try:
+        from megablocks.grouped_gemm_util import grouped_gemm_is_available
+    except ImportError:
+        grouped_gemm_is_available = bool
+    if not grouped_gemm_is_available():
+        raise UserError(
+            "model.moe.backend is megablocks, which is not installed with its CUDA kernels. On a machine with nvcc: "
+            'pip install --no-build-isolation ".[megablocks]". Or set the back end to auto.'
+        )
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        raise UserError("model.moe.backend is megablocks, which needs a GPU and bfloat16. Set it to auto.")

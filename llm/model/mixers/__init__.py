@@ -1,0 +1,1 @@
+"""Token mixers: the layers through which tokens see one another."""
