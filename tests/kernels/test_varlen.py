@@ -51,7 +51,7 @@ def real_logits_and_gradients(net, inputs):
     inputs = {key: value.to(net.device) if torch.is_tensor(value) else value for key, value in inputs.items()}
     logits = net(tokens().to(net.device), **inputs)
     if "lengths" in inputs:
-        logits = logits[torch.arange(24, device=net.device) < inputs["lengths"][:, None]]
+        logits = logits.cpu()[torch.arange(24) < inputs["lengths"].cpu()[:, None]]
     gradients = torch.autograd.grad(logits.sin().mean(), list(net.parameters()))
     return [tensor.cpu() for tensor in (logits, *gradients)]
 

@@ -263,4 +263,4 @@ def test_a_host_copy_has_the_value_from_when_it_was_started():
     product = values @ values
     copy = HostCopy(product[0, :2])
     product.zero_()
-    assert copy.read().tolist() == [4096, 4096]
+    assert copy.read().tolist() == pytest.approx([4096, 4096], rel=0, abs=0)
