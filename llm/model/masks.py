@@ -53,7 +53,8 @@ def can_use_flex(config: ModelConfig, device: torch.device, training: bool) -> b
 def can_use_varlen(config: ModelConfig, device: torch.device, training: bool) -> bool:
     """torch's variable-length flash attention knows documents and windows, but nothing that changes the scores."""
     changes_scores = config.positions == "alibi" or config.attention_soft_cap is not None
-    return has_varlen(device) and not changes_scores and not (training and config.attention_dropout)
+    takes_head_size = config.head_size % 8 == 0 and config.head_size <= 256
+    return has_varlen(device) and takes_head_size and not changes_scores and not (training and config.attention_dropout)
 
 
 def span_boundaries(tokens: Tensor, sight: Sight) -> Tensor | None:

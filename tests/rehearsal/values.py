@@ -17,6 +17,7 @@ from llm.checkpoint import saver
 from llm.kernels import race
 from llm.model.initial import MIN_TILED_SIZE, InitRequest
 from llm.parallel import experts
+from llm.parallel.ranks import Ranks
 
 
 @functools.cache
@@ -27,6 +28,7 @@ def install():
     triton_heuristics.unique_configs = lambda configs: configs[:1]
     _let_inductor_be_skipped()
     _end_loaders_on_the_host()
+    _hold_barriers_on_the_host()
     _give_gradients_a_norm()
     _give_experts_a_load()
     _route_tokens_to_every_rank()
@@ -58,6 +60,17 @@ def _end_loaders_on_the_host():
             yield batch
 
     Trainer._iter_dataloader = until_repeated
+
+
+def _hold_barriers_on_the_host():
+    """The stand-in's NCCL lets every rank through at once, and the GPU-marked tests start several real ones."""
+    barrier = torch.distributed.barrier
+
+    def on_device_and_host(*arguments, **options):
+        barrier(*arguments, **options)
+        Ranks().gather(None)
+
+    torch.distributed.barrier = on_device_and_host
 
 
 def _give_gradients_a_norm():
