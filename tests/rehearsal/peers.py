@@ -8,8 +8,7 @@ import os
 from unittest import mock
 
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
+from torch.distributed.tensor import DTensor, _utils
 
 from llm.parallel.matrices import MatrixWork
 from llm.parallel.ranks import Ranks
@@ -57,5 +56,9 @@ def _block_on(rank, tensor):
         # Along an axis, ranks are evenly spaced from rank 0.
         spacing = dist.get_process_group_ranks(mesh.get_group(axis))[1] if size > 1 else 1
         coordinate.append(rank // spacing % size)
-    shape, offsets = _compute_local_shape_and_global_offset(tensor.shape, mesh.shape, coordinate, tensor.placements)
+    if at_coordinate := getattr(_utils, "_compute_local_shape_and_global_offset", None):
+        shape, offsets = at_coordinate(tensor.shape, mesh.shape, coordinate, tensor.placements)
+    else:  # torch 2.7 asks the mesh
+        with mock.patch.object(type(mesh), "get_coordinate", return_value=coordinate):
+            shape, offsets = _utils.compute_local_shape_and_global_offset(tensor.shape, mesh, tensor.placements)
     return (*offsets, *shape)
