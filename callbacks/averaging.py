@@ -11,7 +11,7 @@ from composer.utils import model_eval_mode
 
 from llm.kernels.host_copy import HostCopy
 from llm.objectives.base import Batch
-from llm.optim.averages import Average, Weights
+from llm.optim.averages import EvalWeights, WeightAverage
 from llm.parallel.ranks import Ranks
 from llm.training.composer_model import LanguageModel, split_batch
 from llm.training.step import StepStatus
@@ -22,7 +22,7 @@ log = logging.getLogger("dalsegno")
 class Averaging(Callback):
     """A validation set labelled `average/<name>/<set>` sees that average; any other sees the live weights."""
 
-    def __init__(self, weights: Weights, model: LanguageModel, status: StepStatus, ranks: Ranks) -> None:
+    def __init__(self, weights: EvalWeights, model: LanguageModel, status: StepStatus, ranks: Ranks) -> None:
         self.weights, self.model, self.status, self.ranks = weights, model, status, ranks
         self._losses: dict[str, HostCopy] = {}  # by average: the summed loss of this rank's batch
 
@@ -30,7 +30,7 @@ class Averaging(Callback):
         done = int(state.timestamp.batch)
         for name, average in self.weights.averages.items():
             if not average.values and done >= average.start:
-                self.weights.begin(average)
+                self.weights.start_average(average)
                 if done > average.start:
                     log.info(f"The average {name} is new, so it starts from the weights of step {done}.")
             every = average.config.train_loss_interval
@@ -39,7 +39,7 @@ class Averaging(Callback):
 
     def _loss(self, average: str, state: State) -> HostCopy:
         """Before the step, so that the batch is as new to the average as to the live weights."""
-        with self.weights.using(average), model_eval_mode(self.model), torch.no_grad():
+        with self.weights.swapped_in(average), model_eval_mode(self.model), torch.no_grad():
             parts = split_batch(state.batch, state.device_train_microbatch_size)
             sums = [self.model(state.device.batch_to_device(part)).nll for part in parts]
         return HostCopy(sum(sums[1:], start=sums[0]))
@@ -53,14 +53,14 @@ class Averaging(Callback):
             if average.values and not self.status.skipped:
                 average.steps += 1
                 if average.steps % average.period == 0:
-                    self.weights.update(average)
+                    self.weights.update_average(average)
 
     def eval_start(self, state: State, logger: Logger) -> None:
         kind, _, rest = state.dataloader_label.partition("/")
-        self.weights.put_in(rest.partition("/")[0] if kind == "average" and rest else None)
+        self.weights.swap_in(rest.partition("/")[0] if kind == "average" and rest else None)
 
     def eval_end(self, state: State, logger: Logger) -> None:
-        self.weights.put_back()
+        self.weights.swap_back()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: [own.steps, own.updates] for name, own in self.weights.averages.items() if own.values}
@@ -76,7 +76,7 @@ class Averaging(Callback):
 class OnceUpdated:
     """A validation set that is empty until its average has something to show."""
 
-    def __init__(self, batches: Iterable[Batch], average: Average) -> None:
+    def __init__(self, batches: Iterable[Batch], average: WeightAverage) -> None:
         self.batches, self.average = batches, average
         warnings.filterwarnings("ignore", "No batches were evaluated")  # Composer takes an empty set for a fault
 

@@ -14,7 +14,7 @@ from llm.errors import RunError, UserError
 from llm.eval.generate import SamplingParams
 from llm.eval.reference_lm import entropy, load_reference_lm
 from llm.eval.text_generator import TextGenerator
-from llm.optim.averages import Weights
+from llm.optim.averages import EvalWeights
 from llm.parallel.ranks import Ranks
 from llm.seeds import derive_seed
 from llm.stores import Store
@@ -32,7 +32,7 @@ class Samples(Callback):
         every: int,
         writer: TextGenerator,
         model: LanguageModel,
-        weights: Weights,
+        weights: EvalWeights,
         store: Store,
         ranks: Ranks,
         seed: int,
@@ -57,7 +57,7 @@ class Samples(Callback):
             return
         sampling = SamplingParams(config.temperature, config.top_k, config.top_p, self.writer.tokenizer.vocab_size)
         samples = []
-        with self.weights.using(None), model_eval_mode(self.model), self.model.autocast(net.device):
+        with self.weights.swapped_in(None), model_eval_mode(self.model), self.model.autocast(net.device):
             for number, prompt in enumerate(self.prompts):
                 count, seed = (
                     config.max_new_tokens or net.max_seq_len - len(prompt),

@@ -7,7 +7,7 @@ from composer import Callback, Logger, State
 from composer.utils import model_eval_mode
 
 from llm.eval.multiple_choice import MultipleChoiceTask
-from llm.optim.averages import Weights
+from llm.optim.averages import EvalWeights
 from llm.training.composer_model import LanguageModel
 
 log = logging.getLogger("dalsegno")
@@ -18,7 +18,7 @@ class Tasks(Callback):
         self,
         tasks: dict[str, MultipleChoiceTask],
         model: LanguageModel,
-        weights: Weights,
+        weights: EvalWeights,
         batch_tokens: int,
         is_due: Callable[[int], bool],
     ) -> None:
@@ -41,7 +41,7 @@ class Tasks(Callback):
 
     def eval_after_all(self, state: State, logger: Logger) -> None:
         net = self.model.net
-        with self.weights.using(None), model_eval_mode(self.model), self.model.autocast(net.device):
+        with self.weights.swapped_in(None), model_eval_mode(self.model), self.model.autocast(net.device):
             scores = {name: task.ending_nll(net, self.batch_tokens) for name, task in self.tasks.items()}
         for name, task in self.tasks.items():
             found = task.metrics(scores[name], net.max_seq_len)

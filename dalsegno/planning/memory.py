@@ -15,7 +15,7 @@ from llm.model.feed_forwards.backends import looped_experts
 from llm.model.feed_forwards.moe import Experts
 from llm.model.mixers.masks import Mask
 from llm.model.transformer import Block, Transformer
-from llm.objectives.fused_loss import chunk_size
+from llm.objectives.fused_loss import tokens_per_chunk
 from llm.parallel.matrices import ROUND
 
 
@@ -83,7 +83,7 @@ class Estimator:
         tokens = rows * net.max_seq_len * net.role.heads
         ids = len(net.embedding.weight) // split
         fast_loss = need.gpu and (need.compile or split == 1)  # compiled, or the Triton kernel
-        logits = min(chunk_size(ids, fast_loss), tokens) * ids
+        logits = min(tokens_per_chunk(ids, fast_loss), tokens) * ids
         in_place = (
             need.compile or fast_loss or (size == 4 and not need.gpu and not net.config.logit_soft_cap and split == 1)
         )

@@ -9,7 +9,7 @@ from dalsegno.planning.memory import Estimator, Memory, Need
 from llm.config.parallel import ParallelConfig
 from llm.model.transformer import Transformer
 from llm.objectives.build import build_objective
-from llm.optim.groups import members
+from llm.optim.groups import describe_parameters
 
 USABLE = 0.85  # of a device's memory; the rest is for the runtime, communication buffers and the estimate's error
 
@@ -22,7 +22,7 @@ class Sizing:
             role = build_objective(config.objective, config.model).role
             self.net = Transformer(config.model, config.max_seq_len, role)
         optimizer, count = config.optimizer, self.net.parameter_count()
-        hidden = sum(member.parameter.numel() for member in members(self.net) if member.role == "hidden")
+        hidden = sum(member.parameter.numel() for member in describe_parameters(self.net) if member.role == "hidden")
         self.orthogonalised = hidden if optimizer.name == "muon" else 0
         states = int(optimizer.momentum > 0) if optimizer.name == "sgd" else 2
         self.optimizer_floats = states * count - self.orthogonalised

@@ -36,7 +36,7 @@ from llm.checkpoint.state import training_tensors
 from llm.config.base import parse_time, seconds
 from llm.errors import UserError
 from llm.eval.text_generator import TextGenerator
-from llm.optim.averages import Weights
+from llm.optim.averages import EvalWeights
 from llm.optim.build import build_optimizer
 from llm.stores import open_store
 from llm.stores.credentials import redact
@@ -67,7 +67,7 @@ class Attempt:
         new_optimizer = functools.partial(build_optimizer, config.optimizer, self.model.net, setup.layout)
         self.optimizer = new_optimizer()
         self.optimizer_state = check_optimizer_state(self.model.net, self.optimizer, new_optimizer, ranks)
-        self.weights = Weights(self.model.net, self.optimizer, setup.new_averages())
+        self.weights = EvalWeights(self.model.net, self.optimizer, setup.new_averages())
         self.start = start = restore(setup, self.folder, self.model.net, self.weights, self.optimizer_state)
         self.setup = setup = setup.as_recorded(start.state)
         self.folder.record_start(

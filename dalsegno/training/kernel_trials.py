@@ -17,7 +17,7 @@ from llm.model.mixers.attention import Attention
 from llm.model.mixers.masks import Sight, build_mask
 from llm.model.positions import rope_tables
 from llm.model.transformer import OutputLayer
-from llm.objectives.fused_loss import IGNORE, chunk_size, fused_loss
+from llm.objectives.fused_loss import IGNORE_INDEX, fused_loss, tokens_per_chunk
 
 _DOCUMENTS_PER_SEQUENCE = 4
 # The plain versions build whole matrices of scores and logits, so only this many tokens are compared.
@@ -93,14 +93,14 @@ def race_loss(config: RunConfig, machine: Machine, rows: int, names: Sequence[Lo
     model = config.model
     vocab_size = model.vocab_size or 0
     padded_size = vocab_size + -vocab_size % model.pad_vocab_to
-    tokens = min(rows * config.max_seq_len, 2 * chunk_size(padded_size, device.type == "cuda"))
+    tokens = min(rows * config.max_seq_len, 2 * tokens_per_chunk(padded_size, device.type == "cuda"))
     z_loss = getattr(config.objective, "z_loss", 0.0)
 
     hidden = torch.randn(tokens, model.d_model, generator=generator, device=device, dtype=machine.dtype)
     weight = torch.randn(padded_size, model.d_model, generator=generator, device=device) * model.d_model**-0.5
     # The scored tokens are spread over all chunks.
     scored = slice(None, None, -(-tokens // _COMPARED_TOKENS))
-    targets = torch.full((tokens,), IGNORE, device=device)
+    targets = torch.full((tokens,), IGNORE_INDEX, device=device)
     targets[scored] = torch.randint(vocab_size, (tokens,), generator=generator, device=device)[scored]
     weight.requires_grad_()
 

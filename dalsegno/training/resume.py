@@ -20,7 +20,7 @@ from llm.checkpoint.stored import CheckpointModel, StoredModel
 from llm.errors import Corrupt, UserError
 from llm.locate import read_stored_model
 from llm.model.transformer import Transformer
-from llm.optim.averages import Weights
+from llm.optim.averages import EvalWeights
 from llm.parallel.plan import initialize
 
 log = logging.getLogger("dalsegno")
@@ -53,7 +53,7 @@ def check_launch(setup: Setup, folder: RunFolder) -> None:
 
 
 def restore(
-    setup: Setup, folder: RunFolder, net: Transformer, weights: Weights, optimizer_state: OptimizerState
+    setup: Setup, folder: RunFolder, net: Transformer, weights: EvalWeights, optimizer_state: OptimizerState
 ) -> StartingPoint:
     """Give the model, the optimizer and the weight averages their starting values. Call on all ranks."""
     config = setup.config
@@ -85,7 +85,7 @@ class _Loader:
     setup: Setup
     folder: RunFolder
     net: Transformer
-    weights: Weights
+    weights: EvalWeights
     optimizer_state: OptimizerState
 
     def resume(self, checkpoints: list[Checkpoint]) -> StartingPoint:

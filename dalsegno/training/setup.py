@@ -22,7 +22,7 @@ from llm.model.feed_forwards.backends import choose_backend
 from llm.model.transformer import Transformer
 from llm.objectives.base import Objective
 from llm.objectives.build import build_objective
-from llm.optim.averages import Average
+from llm.optim.averages import WeightAverage
 from llm.optim.groups import parameter_groups
 from llm.parallel.mesh import Layout, join
 from llm.parallel.plan import parallelize
@@ -55,9 +55,9 @@ class Setup:
         log.info(f"The microbatch was {recorded} rows, and on this layout it is {self.microbatch}.")
         return self
 
-    def new_averages(self) -> dict[str, Average]:
+    def new_averages(self) -> dict[str, WeightAverage]:
         steps, chosen = self.clock.steps, self.config.callbacks.averaging
-        return {name: Average(own, steps(own.start), steps(own.period)) for name, own in chosen.items()}
+        return {name: WeightAverage(own, steps(own.start), steps(own.period)) for name, own in chosen.items()}
 
     def build_model(self) -> LanguageModel:
         """This rank's share of the model, with its values not yet set."""

@@ -10,13 +10,13 @@ from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.eval.items import Item, read_items
 from llm.eval.multiple_choice import MultipleChoiceTask
-from llm.optim.averages import Weights
+from llm.optim.averages import EvalWeights
 from llm.parallel.mesh import Layout
 from llm.stores import retry
 from llm.training.composer_model import LanguageModel
 
 
-def task_callbacks(setup: Setup, model: LanguageModel, weights: Weights) -> list[Callback]:
+def task_callbacks(setup: Setup, model: LanguageModel, weights: EvalWeights) -> list[Callback]:
     """Return the one callback that scores all of `eval_tasks`, or no callback if there are none."""
     config = setup.config
     if not config.eval_tasks:

@@ -25,8 +25,8 @@ from callbacks.validation import Validation
 from dalsegno.training.setup import Setup
 from llm import compat
 from llm.objectives.base import Batch
-from llm.optim.averages import Weights
-from llm.optim.schedules import rate_factor
+from llm.optim.averages import EvalWeights
+from llm.optim.schedules import lr_multiplier
 from llm.parallel.mesh import Layout
 from llm.training.composer_model import LanguageModel, split_batch
 from llm.training.step import StepStatus
@@ -71,7 +71,7 @@ class PlacedCPU(DeviceCPU):
         return optimizer
 
 
-def core_callbacks(setup: Setup, model: LanguageModel, weights: Weights, status: StepStatus) -> list[Callback]:
+def core_callbacks(setup: Setup, model: LanguageModel, weights: EvalWeights, status: StepStatus) -> list[Callback]:
     """In the order in which they must run."""
     config, layout, chosen = setup.config, setup.layout, setup.config.callbacks
     byte_lengths = torch.zeros(model.net.vocab_size, dtype=torch.int64)
@@ -107,7 +107,7 @@ def validation_is_due(setup: Setup, step: int) -> bool:
 def assemble(
     setup: Setup,
     model: LanguageModel,
-    weights: Weights,
+    weights: EvalWeights,
     callbacks: Sequence[Callback],
     loggers: Sequence[LoggerDestination],
     algorithms: Sequence[Algorithm],
@@ -117,7 +117,7 @@ def assemble(
     warmup, decay = config.phases(setup.clock)
     # A torch scheduler, since Composer's own kind reads the step count before it has advanced.
     scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda done: rate_factor(config.scheduler, step + done, total=total, warmup=warmup, decay=decay)
+        optimizer, lambda done: lr_multiplier(config.scheduler, step + done, total=total, warmup=warmup, decay=decay)
     )
 
     def add_totals(batch: Batch) -> Batch:

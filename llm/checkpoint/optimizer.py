@@ -207,7 +207,7 @@ def built_in_tensors(net: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
     for name, parameter in net.named_parameters():
         state = dict(optimizer.state.get(parameter, {}))
         if isinstance(optimizer, ScheduleFree):
-            state |= optimizer.outside_state(parameter)
+            state |= optimizer.extra_state(parameter)
         for key, value in state.items():
             if value is not None:  # SGD's placeholder for a momentum buffer
                 tensors[f"optimizer/{name}/{key}"] = value
@@ -232,4 +232,4 @@ def _load_built_in(net: nn.Module, optimizer: Optimizer, checkpoint: Checkpoint)
         tensors[stored_name] = tensor
     load_tensors(checkpoint, tensors)
     if isinstance(optimizer, ScheduleFree):
-        optimizer.take_outside_state()
+        optimizer.restore_extra_state()

@@ -9,7 +9,7 @@ from llm.checkpoint.optimizer import OptimizerState
 from llm.checkpoint.reader import Checkpoint
 from llm.checkpoint.tensors import load_tensors
 from llm.errors import UserError
-from llm.optim.averages import Weights
+from llm.optim.averages import EvalWeights
 from llm.parallel.plan import reshard
 
 
@@ -19,16 +19,16 @@ def model_tensors(net: nn.Module) -> dict[str, Tensor]:
     return {f"model/{name}": tensor for name, tensor in [*net.named_parameters(), *net.named_buffers()]}
 
 
-def training_tensors(weights: Weights, optimizer_state: OptimizerState) -> dict[str, Tensor]:
+def training_tensors(weights: EvalWeights, optimizer_state: OptimizerState) -> dict[str, Tensor]:
     """Every tensor of a checkpoint.
 
     `model/` always has the weights to evaluate. Under the schedule-free optimizer these are not the parameters.
     """
-    evaluated = {f"model/{name}": value for name, value in weights.live()}
+    evaluated = {f"model/{name}": value for name, value in weights.live_weights()}
     return model_tensors(weights.net) | evaluated | optimizer_state.tensors() | _average_tensors(weights)
 
 
-def _average_tensors(weights: Weights) -> dict[str, Tensor]:
+def _average_tensors(weights: EvalWeights) -> dict[str, Tensor]:
     tensors = {}
     for average_name, average in weights.averages.items():
         for name, value in average.values.items():
@@ -63,11 +63,11 @@ def read_weights(checkpoint: Checkpoint, tensors: dict[str, Tensor], average: st
     load_tensors(checkpoint, targets)
 
 
-def load_averages(weights: Weights, checkpoint: Checkpoint) -> None:
+def load_averages(weights: EvalWeights, checkpoint: Checkpoint) -> None:
     """Restore the weight averages. One that the checkpoint lacks is left as not yet started."""
     stored = stored_averages(checkpoint)
     for name, average in weights.averages.items():
         average.values = {}
         if name in stored:
-            weights.begin(average)
+            weights.start_average(average)
     load_tensors(checkpoint, _average_tensors(weights))

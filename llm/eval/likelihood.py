@@ -10,7 +10,7 @@ from torch import Tensor
 from llm.errors import UserError
 from llm.model.context import Cache
 from llm.model.transformer import OutputLayer, Transformer
-from llm.objectives.fused_loss import IGNORE, fused_loss
+from llm.objectives.fused_loss import IGNORE_INDEX, fused_loss
 
 _MAX_LOGITS_PER_CHUNK = 2**24
 
@@ -100,7 +100,7 @@ def _batch_by_length(windows: list[_Window], batch_tokens: int) -> Iterator[list
 def _score_batch(net: Transformer, batch: list[_Window], check_greedy: bool) -> list[list[float]]:
     """Return two numbers for each window: its summed loss, and how many of its scored tokens are not the argmax."""
     token_ids = torch.zeros(len(batch), len(batch[0].token_ids), dtype=torch.int64)
-    labels = torch.full_like(token_ids, IGNORE)
+    labels = torch.full_like(token_ids, IGNORE_INDEX)
     for row, window in enumerate(batch):
         length = len(window.token_ids)
         token_ids[row, :length] = torch.tensor(window.token_ids)
@@ -126,7 +126,7 @@ def _needs_decoding_path(net: Transformer) -> bool:
 
 def _sum_per_sequence(layer: OutputLayer, hidden: Tensor, targets: Tensor, check_greedy: bool) -> Tensor:
     """Return [batch, 2]: each sequence's summed loss, and its number of targets that are not the argmax."""
-    is_scored = targets != IGNORE
+    is_scored = targets != IGNORE_INDEX
     scored_hidden = hidden[is_scored]
     scored_targets = targets[is_scored]
 

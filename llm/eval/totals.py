@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from llm.objectives.base import Batch, Outcome
-from llm.objectives.fused_loss import IGNORE
+from llm.objectives.base import Batch, LossOutput
+from llm.objectives.fused_loss import IGNORE_INDEX
 
 _MAX_EXPONENT = 700.0  # math.exp overflows a little above this
 
@@ -41,13 +41,13 @@ class LossTotals(NamedTuple):
         return metrics
 
 
-def batch_totals(outcome: Outcome, batch: Batch, byte_lengths: Tensor) -> Tensor:
+def batch_totals(outcome: LossOutput, batch: Batch, byte_lengths: Tensor) -> Tensor:
     """Return the fields of `LossTotals` for one microbatch, as a tensor that stays on the device.
 
     `byte_lengths` has the length in bytes of each token of the vocabulary.
     """
     targets = batch["targets"]
-    is_scored = targets != IGNORE
+    is_scored = targets != IGNORE_INDEX
     num_bytes = (byte_lengths[targets.clamp(min=0)] * is_scored).sum()
     if outcome.bound is None:
         elbo = torch.zeros_like(num_bytes)

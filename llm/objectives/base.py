@@ -21,7 +21,7 @@ from llm.model.transformer import Role, Transformer
 Batch = dict[str, Any]
 
 
-class Outcome(NamedTuple):
+class LossOutput(NamedTuple):
     """One microbatch's share of the step: summed over microbatches and ranks, each field is the global value."""
 
     loss: Tensor  # what is minimised
@@ -37,7 +37,7 @@ class Objective(Protocol):
     def prepare(self, batch: Batch) -> Batch:
         """On the host: add `targets` [B, L] and whatever else the loss needs, and count its denominators."""
 
-    def __call__(self, net: Transformer, batch: Batch) -> Outcome: ...
+    def __call__(self, net: Transformer, batch: Batch) -> LossOutput: ...
 
 
 def total(batch: Batch, name: str) -> int:
@@ -47,7 +47,7 @@ def total(batch: Batch, name: str) -> int:
 
 def outcome(
     net: Transformer, batch: Batch, loss: Tensor, terms: dict[str, Tensor], nll: Tensor, routing: dict[int, Routing]
-) -> Outcome:
+) -> LossOutput:
     """Add the routers' terms to an objective's own. They are means over layers and over the global batch's tokens."""
     if routing and (moe := net.config.moe):
         count = len(routing) * total(batch, "tokens")
@@ -59,4 +59,4 @@ def outcome(
             if weight:
                 term = weight * torch.stack([getattr(layer, name) for layer in routing.values()]).sum() / count
                 loss, terms = loss + term, terms | {name: term}
-    return Outcome(loss, terms if len(terms) > 1 else {}, nll, routing)
+    return LossOutput(loss, terms if len(terms) > 1 else {}, nll, routing)

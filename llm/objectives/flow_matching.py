@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from llm.model.transformer import Role, Transformer
-from llm.objectives.base import Batch, Outcome, outcome, total
-from llm.objectives.fused_loss import IGNORE, fused_loss
+from llm.objectives.base import Batch, LossOutput, outcome, total
+from llm.objectives.fused_loss import IGNORE_INDEX, fused_loss
 from llm.seeds import derive_seed
 
 if TYPE_CHECKING:
@@ -51,11 +51,11 @@ class FlowMatching:
             time = torch.stack([torch.rand((), generator=generator) for generator in generators])
         time = (time * self.end).clamp(min=1e-6)  # for n < 1 the rate diverges at time 0 too
         noised = self._noised(batch["input_ids"], targets, time**self.config.exponent, generators)
-        counts = batch["counts"] | {"targets": int((targets != IGNORE).sum())}
+        counts = batch["counts"] | {"targets": int((targets != IGNORE_INDEX).sum())}
         padded = bool((batch["lengths"] < targets.shape[1]).any())
         return batch | {"targets": targets, "noised": noised, "time": time, "padded": padded, "counts": counts}
 
-    def __call__(self, net: Transformer, batch: Batch) -> Outcome:
+    def __call__(self, net: Transformer, batch: Batch) -> LossOutput:
         rate = self.jump_rate(batch["time"]) if self.config.loss == "generalized_kl" else None
         summed, routing = self._loss(net, batch, batch["noised"], batch["time"], rate)
         loss = summed / total(batch, "targets")
@@ -83,7 +83,7 @@ class FlowMatching:
         """Tokens that are not scored, such as a prompt's, stay as they are."""
         draws = torch.stack([torch.rand(ids.shape[1], generator=generator) for generator in generators])
         noise = torch.stack([self.source((ids.shape[1],), generator) for generator in generators])
-        return ids.where(targets == IGNORE, targets.where(draws < keep[:, None], noise))
+        return ids.where(targets == IGNORE_INDEX, targets.where(draws < keep[:, None], noise))
 
     def _loss(
         self, net: Transformer, batch: Batch, noised: Tensor, time: Tensor, rate: Tensor | None

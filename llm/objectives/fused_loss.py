@@ -17,7 +17,7 @@ from torch import Tensor
 from llm.model.mixers.masks import compiled
 from llm.model.transformer import OutputLayer, Split
 
-IGNORE = -100
+IGNORE_INDEX = -100
 # Logits in a chunk. Smaller chunks leave the matrix products short of their full rate. The eager kernel takes fewer,
 # even on a GPU, since each of its operations makes a float32 copy of the chunk.
 CHUNK_LOGITS = {False: 2**25, True: 2**29}
@@ -25,7 +25,7 @@ _CUDA_ADDS_INTO_FLOAT32 = "dtype_out" in torch.ops.aten.addmm.overloads()
 _PROBED_IDS = 256
 
 
-class Scores(NamedTuple):
+class FusedLossOutput(NamedTuple):
     total: Tensor  # the weighted sum over tokens, z-loss included; the only field with a gradient
     nll: Tensor  # [N], unweighted, and 0 where the target is ignored
     z: Tensor  # [N], the z-loss term, likewise
@@ -40,8 +40,8 @@ def fused_loss(
     current: Tensor | None = None,
     z_loss: float = 0.0,
     chunk: int | None = None,
-) -> Scores:
-    """Cross-entropy of `hidden` [..., d] against `targets` [...], summed over those that are not IGNORE.
+) -> FusedLossOutput:
+    """Cross-entropy of `hidden` [..., d] against `targets` [...], summed over those that are not IGNORE_INDEX.
 
     `weights` [...] scale each token's loss. Given `current` ids [...], the loss is flow matching's generalized KL:
     1 - p(target) where the current id is the target, and -log p(target) - p(current) elsewhere.
@@ -52,11 +52,11 @@ def fused_loss(
         kernel = "eager"  # validation and scoring have many shapes, and would pay for a compilation of each
     compile = kernel == "compiled"
     tuned_for_gpu = device == "cuda" and kernel != "eager"
-    chunk = chunk or chunk_size(len(layer.weight), tuned_for_gpu)
+    chunk = chunk or tokens_per_chunk(len(layer.weight), tuned_for_gpu)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     first = 0 if layer.split is None else layer.split.rank * len(layer.weight)
     settings = _Settings(layer.vocab_size - first, layer.soft_cap, z_loss, torch.is_grad_enabled())
-    weights = (targets != IGNORE) * (1.0 if weights is None else weights.flatten().float())
+    weights = (targets != IGNORE_INDEX) * (1.0 if weights is None else weights.flatten().float())
     ids = torch.stack([targets.clamp(min=0), *([] if current is None else [current.flatten()])], dim=1)
     score: Any = compiled(_score) if compile else _score
     if layer.split is not None:
@@ -68,10 +68,10 @@ def fused_loss(
     with torch.autocast(device, enabled=False):
         add_product = _add_product_in_one_kernel if tuned_for_gpu and _CUDA_ADDS_INTO_FLOAT32 else _add_product
         total, nll, z = _Fused.apply(hidden.to(dtype), layer.weight, ids, weights, settings, chunk, score, add_product)
-    return Scores(total, nll.where(targets != IGNORE, 0.0), z.where(targets != IGNORE, 0.0))
+    return FusedLossOutput(total, nll.where(targets != IGNORE_INDEX, 0.0), z.where(targets != IGNORE_INDEX, 0.0))
 
 
-def chunk_size(ids: int, large: bool) -> int:
+def tokens_per_chunk(ids: int, large: bool) -> int:
     return 1 << max(CHUNK_LOGITS[large] // ids, 1).bit_length() - 1
 
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from llm.model.transformer import Role, Transformer
-from llm.objectives.base import Batch, Outcome, outcome, total
-from llm.objectives.fused_loss import IGNORE, fused_loss
+from llm.objectives.base import Batch, LossOutput, outcome, total
+from llm.objectives.fused_loss import IGNORE_INDEX, fused_loss
 
 
 class NextToken:
@@ -20,15 +20,16 @@ class NextToken:
     def prepare(self, batch: Batch) -> Batch:
         heads = 1 if "validation" in batch else self.role.heads
         length = batch["labels"].shape[1]
-        ahead = F.pad(batch["labels"], (0, heads), value=IGNORE)[:, 1:].unfold(1, length, 1)  # [B, heads, L]
+        ahead = F.pad(batch["labels"], (0, heads), value=IGNORE_INDEX)[:, 1:].unfold(1, length, 1)  # [B, heads, L]
         if heads > 1 and (documents := batch.get("documents")) is not None:
             # A head may look as far as the first token of the next document, as the first head does.
-            ahead = ahead.where(F.pad(documents, (0, heads - 1)).unfold(1, length, 1) == documents[:, None], IGNORE)
-        counts = dict(zip(_count_names(heads), (ahead != IGNORE).sum(dim=(0, 2)).tolist(), strict=True))
+            same_document = F.pad(documents, (0, heads - 1)).unfold(1, length, 1) == documents[:, None]
+            ahead = ahead.where(same_document, IGNORE_INDEX)
+        counts = dict(zip(_count_names(heads), (ahead != IGNORE_INDEX).sum(dim=(0, 2)).tolist(), strict=True))
         targets = {"targets": ahead[:, 0].contiguous(), "ahead": ahead.contiguous()}
         return batch | targets | {"counts": batch["counts"] | counts}
 
-    def __call__(self, net: Transformer, batch: Batch) -> Outcome:
+    def __call__(self, net: Transformer, batch: Batch) -> LossOutput:
         targets = batch["ahead"].transpose(0, 1)
         counts = [total(batch, name) for name in _count_names(len(targets))]
         # Relative to the first head's count, so that all heads can share one buffer for the output's gradient.

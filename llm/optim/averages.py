@@ -14,7 +14,7 @@ from llm.parallel.plan import reshard
 
 
 @dataclass
-class Average:
+class WeightAverage:
     config: AverageConfig
     start: int
     period: int
@@ -30,49 +30,49 @@ class Average:
         return (power + 1) / (power + self.updates + 1)
 
 
-class Weights:
-    def __init__(self, net: nn.Module, optimizer: torch.optim.Optimizer, averages: dict[str, Average]) -> None:
+class EvalWeights:
+    def __init__(self, net: nn.Module, optimizer: torch.optim.Optimizer, averages: dict[str, WeightAverage]) -> None:
         self.net, self.optimizer, self.averages = net, optimizer, averages
         self._swapped: dict[str, Tensor] = {}
 
-    def live(self) -> Iterator[tuple[str, Tensor]]:
+    def live_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The weights as they are evaluated and saved, one at a time since they may have to be computed."""
-        self.put_back()
+        self.swap_back()
         for name, parameter in self.net.named_parameters():
             averaging = isinstance(self.optimizer, ScheduleFree)
             yield name, self.optimizer.averaged(parameter) if averaging else parameter.detach()  # type: ignore[attr-defined]
 
-    def begin(self, average: Average) -> None:
+    def start_average(self, average: WeightAverage) -> None:
         place = "cpu" if average.config.host_memory else None
-        average.values = {name: value.to(place or value.device, copy=True) for name, value in self.live()}
+        average.values = {name: value.to(place or value.device, copy=True) for name, value in self.live_weights()}
 
-    def update(self, average: Average) -> None:
+    def update_average(self, average: WeightAverage) -> None:
         share = average.share_of_next()
-        for name, value in self.live():
+        for name, value in self.live_weights():
             own = local(average.values[name])
             own.lerp_(local(value).to(own.device), share)
         average.updates += 1
 
-    def put_in(self, average: str | None) -> None:
-        """Make the network hold an average, or with None the live weights, until `put_back`."""
-        self.put_back()
+    def swap_in(self, average: str | None) -> None:
+        """Make the network hold an average, or with None the live weights, until `swap_back`."""
+        self.swap_back()
         if average is not None:
             self._swap(self.averages[average].values)
         elif isinstance(self.optimizer, ScheduleFree):
-            self._swap(dict(self.live()))
+            self._swap(dict(self.live_weights()))
 
-    def put_back(self) -> None:
+    def swap_back(self) -> None:
         reshard(self.net)
         self._swap(self._swapped)
         self._swapped = {}
 
     @contextlib.contextmanager
-    def using(self, average: str | None) -> Iterator[None]:
-        self.put_in(average)
+    def swapped_in(self, average: str | None) -> Iterator[None]:
+        self.swap_in(average)
         try:
             yield
         finally:
-            self.put_back()
+            self.swap_back()
 
     def _swap(self, values: dict[str, Tensor]) -> None:
         """Exchanging contents takes no second copy of the model, and undoes itself exactly."""

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from llm.config.optim import OptimizerConfig
-from llm.optim.groups import members, parameter_groups
+from llm.optim.groups import describe_parameters, parameter_groups
 from llm.optim.muon import Muon
 from llm.optim.schedule_free import ScheduleFree
 from llm.parallel.mesh import Layout
@@ -13,7 +13,7 @@ from llm.parallel.mesh import Layout
 def build_optimizer(config: OptimizerConfig, net: nn.Module, layout: Layout | None = None) -> torch.optim.Optimizer:
     groups = parameter_groups(config, net)
     if config.name == "muon":
-        return Muon(groups, config, members(net), layout)
+        return Muon(groups, config, describe_parameters(net), layout)
     if config.name == "schedule_free":
         return ScheduleFree(groups, config.betas, config.eps)
     if config.name == "sgd":

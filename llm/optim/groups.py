@@ -13,7 +13,7 @@ from llm.model.feed_forwards.router import Router
 from llm.model.mixers.spectral import Spectral
 
 
-class Member(NamedTuple):
+class ParameterInfo(NamedTuple):
     name: str
     parameter: nn.Parameter
     role: Role
@@ -21,29 +21,29 @@ class Member(NamedTuple):
     transposed: bool = False  # stored as inputs x outputs
 
 
-def members(net: nn.Module) -> list[Member]:
+def describe_parameters(net: nn.Module) -> list[ParameterInfo]:
     return [_member(name, p, net.get_submodule(name.rpartition(".")[0])) for name, p in net.named_parameters()]
 
 
-def _member(name: str, parameter: nn.Parameter, owner: nn.Module) -> Member:
+def _member(name: str, parameter: nn.Parameter, owner: nn.Module) -> ParameterInfo:
     if parameter.ndim < 2:
-        return Member(name, parameter, "vector")
+        return ParameterInfo(name, parameter, "vector")
     if isinstance(owner, Modulation) or name.startswith("time."):
-        return Member(name, parameter, "conditioning")
+        return ParameterInfo(name, parameter, "conditioning")
     if not name.startswith("blocks."):
-        return Member(name, parameter, "output" if name.startswith("output.") else "embedding")
+        return ParameterInfo(name, parameter, "output" if name.startswith("output.") else "embedding")
     if isinstance(owner, Router):
-        return Member(name, parameter, "router")
+        return ParameterInfo(name, parameter, "router")
     if isinstance(owner, Experts):
-        return Member(name, parameter, "hidden", owner.size, transposed=name.endswith(".down"))
+        return ParameterInfo(name, parameter, "hidden", owner.size, transposed=name.endswith(".down"))
     if isinstance(owner, Spectral) and owner.inputs is not None:
-        return Member(name, parameter, "filter")  # each channel's mix of the filters, which maps no hidden state
-    return Member(name, parameter, "hidden", parameter.shape[isinstance(owner, Spectral)])
+        return ParameterInfo(name, parameter, "filter")  # each channel's mix of the filters, which maps no hidden state
+    return ParameterInfo(name, parameter, "hidden", parameter.shape[isinstance(owner, Spectral)])
 
 
 def parameter_groups(config: OptimizerConfig, net: nn.Module) -> list[dict[str, Any]]:
     """Every parameter exactly once. The first group holds the hidden matrices, whose rate is the one logged."""
-    everyone = sorted(members(net), key=lambda member: member.role != "hidden")
+    everyone = sorted(describe_parameters(net), key=lambda member: member.role != "hidden")
     settings = {member.name: _defaults(config, member.role) for member in everyone}
     for key, group in config.groups.items():
         if group is None:

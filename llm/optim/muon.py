@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from llm.config.optim import MuonConfig
-from llm.optim.groups import Member
+from llm.optim.groups import ParameterInfo
 from llm.parallel.local import local
 from llm.parallel.matrices import MatrixWork
 from llm.parallel.mesh import Layout
@@ -33,7 +33,11 @@ class Muon(torch.optim.Optimizer):
     """Updates the groups whose role is `hidden` with orthogonalised momentum, and the others with AdamW."""
 
     def __init__(
-        self, groups: list[dict[str, Any]], config: MuonConfig, members: list[Member], layout: Layout | None = None
+        self,
+        groups: list[dict[str, Any]],
+        config: MuonConfig,
+        members: list[ParameterInfo],
+        layout: Layout | None = None,
     ) -> None:
         super().__init__(groups, {})
         self.config = config
@@ -87,7 +91,7 @@ class Muon(torch.optim.Optimizer):
             if values:
                 torch._foreach_mul_(values, 1 - group["lr"] * group["weight_decay"])
 
-    def _scale(self, member: Member) -> float:
+    def _scale(self, member: ParameterInfo) -> float:
         rows, columns = member.rows, member.parameter.shape[1]
         if self.config.scale == "adamw":
             return 0.2 * max(rows, columns) ** 0.5

@@ -29,13 +29,13 @@ class ScheduleFree(AdamWScheduleFree):
         y = parameter.detach()
         return y.lerp(self.state.get(parameter, {}).get("z", y), 1 - 1 / self.defaults["betas"][0])
 
-    def outside_state(self, parameter: Tensor) -> dict[str, Tensor]:
+    def extra_state(self, parameter: Tensor) -> dict[str, Tensor]:
         """What a resume needs besides `state`, given that the checkpoint's weights are x."""
         group = next(group for group in self.param_groups if any(parameter is own for own in group["params"]))
         return {"y": parameter} | {name: torch.tensor(group[name], dtype=torch.float64) for name in _COUNTERS}
 
     @torch.no_grad()
-    def take_outside_state(self) -> None:
+    def restore_extra_state(self) -> None:
         """Put in its place what a checkpoint has loaded into `state`."""
         for group in self.param_groups:
             for parameter in group["params"]:

@@ -5,7 +5,7 @@ import math
 from llm.config.optim import SchedulerConfig
 
 
-def rate_factor(config: SchedulerConfig, update: int, *, total: int, warmup: int, decay: int) -> float:
+def lr_multiplier(config: SchedulerConfig, update: int, *, total: int, warmup: int, decay: int) -> float:
     """The factor for an update counted from 0. No update has a rate of zero: a decay ends just after the last."""
     if update < warmup:
         return (update + 1) / warmup

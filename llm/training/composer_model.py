@@ -7,7 +7,7 @@ from composer import ComposerModel
 from torch import Tensor
 
 from llm.model.transformer import Transformer
-from llm.objectives.base import Batch, Objective, Outcome
+from llm.objectives.base import Batch, LossOutput, Objective
 
 
 class LanguageModel(ComposerModel):
@@ -19,17 +19,17 @@ class LanguageModel(ComposerModel):
         """Composer's own precision context does nothing on a CPU."""
         return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def forward(self, batch: Batch) -> Outcome:
+    def forward(self, batch: Batch) -> LossOutput:
         with self.autocast(batch["input_ids"].device):
             return self.objective(self.net, batch)
 
-    def loss(self, outputs: Outcome, batch: Batch) -> dict[str, Tensor]:
+    def loss(self, outputs: LossOutput, batch: Batch) -> dict[str, Tensor]:
         # Composer weights a microbatch by its rows and averages over ranks. The objective has already
         # divided each term by its own global count, so that weighting is undone here.
         undo = self.global_rows / len(batch["input_ids"])
         return {"total": outputs.loss * undo} | {name: term.detach() * undo for name, term in outputs.terms.items()}
 
-    def eval_forward(self, batch: Batch, outputs: Any = None) -> Outcome:
+    def eval_forward(self, batch: Batch, outputs: Any = None) -> LossOutput:
         return self(batch)
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from llm.model.transformer import OutputLayer
-from llm.objectives.fused_loss import IGNORE, fused_loss
+from llm.objectives.fused_loss import IGNORE_INDEX, fused_loss
 from tests.model.nets import close
 
 triton = pytest.importorskip("triton")
@@ -24,7 +24,7 @@ def inputs(device):
     hidden = torch.randn(11, 16, generator=generator)
     weight = 0.5 * torch.randn(PADDED_SIZE, 16, generator=generator)
     targets = torch.randint(VOCAB_SIZE, (11,), generator=generator)
-    targets[[2, 7]] = IGNORE
+    targets[[2, 7]] = IGNORE_INDEX
     return hidden.to(device).requires_grad_(), weight.to(device).requires_grad_(), targets.to(device)
 
 
@@ -37,7 +37,7 @@ def check_cross_entropy(device, cap, z_loss):
     layer = OutputLayer(weight, VOCAB_SIZE, cap, loss_kernel="triton")
     logits = layer.logits(hidden)
     nll = F.cross_entropy(logits, targets, reduction="none")
-    plain = nll.sum() + z_loss * logits.logsumexp(dim=1)[targets != IGNORE].square().sum()
+    plain = nll.sum() + z_loss * logits.logsumexp(dim=1)[targets != IGNORE_INDEX].square().sum()
     scores = fused_loss(layer, hidden, targets, z_loss=z_loss, chunk=8)
     close(with_gradients(scores.total / 11, hidden, weight), with_gradients(plain / 11, hidden, weight))
     with torch.no_grad():

@@ -11,7 +11,7 @@ from llm.errors import UserError
 from llm.model.transformer import Role
 from llm.optim import muon
 from llm.optim.build import build_optimizer
-from llm.optim.groups import members
+from llm.optim.groups import describe_parameters
 from llm.parallel import matrices
 from tests.model.nets import build, close
 
@@ -80,7 +80,7 @@ def test_muon_batches_matrices_of_one_shape_up_to_the_size_of_a_round(round_size
 @pytest.mark.parametrize(("scale", "theirs"), [("shape", "original"), ("adamw", "match_rms_adamw")])
 def test_muon_agrees_with_torchs(scale, theirs):
     net, twin, start = build(), build(), build()
-    names = [member.name for member in members(net) if member.role == "hidden"]
+    names = [member.name for member in describe_parameters(net) if member.role == "hidden"]
     ours = build_optimizer(MuonConfig(scale=scale, weight_decay=0.1), net)
     peer = torch.optim.Muon([twin.get_parameter(name) for name in names], lr=0.02, adjust_lr_fn=theirs)
     for step in range(3):

@@ -8,7 +8,7 @@ from dalsegno.models.loaded import load_model
 from llm.config.optim import AdamWConfig, ConstantConfig, DecayConfig, WSDConfig
 from llm.kernels.hardware import listed_flops
 from llm.optim.build import build_optimizer
-from llm.optim.schedules import rate_factor
+from llm.optim.schedules import lr_multiplier
 from tests.data.stored import stored_rows
 from tests.harness import ADAM, FSDP
 from tests.model.nets import build
@@ -25,7 +25,7 @@ from tests.model.nets import build
     ],
 )
 def test_schedules(config, decay, after_warmup):
-    factors = [rate_factor(config, update, total=6, warmup=2, decay=decay) for update in range(6)]
+    factors = [lr_multiplier(config, update, total=6, warmup=2, decay=decay) for update in range(6)]
     assert factors == pytest.approx([0.5, 1, *after_warmup])
 
 
