@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["RunError", "UserError", "build_trainer", "load_config", "load_model"]
-_HOMES = {
+_MODULES = {
     "build_trainer": "dalsegno.training.api",
     "load_config": "dalsegno.config.load",
     "load_model": "dalsegno.models.loaded",
