@@ -22,6 +22,8 @@ log = logging.getLogger("dalsegno")
 class Averaging(Callback):
     """A validation set labelled `average/<name>/<set>` sees that average; any other sees the live weights."""
 
+    state_key = "Averaging"
+
     def __init__(self, weights: EvalWeights, model: LanguageModel, status: StepStatus, ranks: Ranks) -> None:
         self.weights, self.model, self.status, self.ranks = weights, model, status, ranks
         self._losses: dict[str, HostCopy] = {}  # by average: the summed loss of this rank's batch

@@ -15,6 +15,8 @@ from llm.training.step import StepStatus
 
 
 class Checkpointer(Callback):
+    state_key = "Checkpointer"
+
     def __init__(
         self,
         saver: Saver,

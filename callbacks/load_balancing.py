@@ -20,6 +20,8 @@ log = logging.getLogger("dalsegno")
 class LoadBalancing(Callback):
     """Logs the experts' loads. It runs before `Gradients`, so that they reach the host during the step's one wait."""
 
+    state_key = "LoadBalancing"
+
     def __init__(self, net: Transformer, config: LoadBalancingConfig, status: StepStatus, tensor_degree: int) -> None:
         self.config, self.status, self.tensor_degree = config, status, tensor_degree
         self.routers = {int(name.split(".")[1]): m for name, m in net.named_modules() if isinstance(m, Router)}

@@ -9,6 +9,8 @@ from llm.training.step import StepStatus
 
 
 class LossScaler(Callback):
+    state_key = "LossScaler"
+
     def __init__(self, status: StepStatus, initial: float = 2.0**16, growth_interval: int = 2000) -> None:
         self.status, self.scale, self.growth_interval = status, initial, growth_interval
         self.good_steps = 0

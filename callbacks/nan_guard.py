@@ -22,6 +22,8 @@ class Diverged(Exception):
 
 
 class NanGuard(Callback):
+    state_key = "NanGuard"
+
     def __init__(self, config: NanGuardConfig, status: StepStatus) -> None:
         self.config, self.status = config, status
         self.baseline: list[float] = []  # the losses before the present trouble

@@ -26,6 +26,8 @@ log = logging.getLogger("dalsegno")
 class Samples(Callback):
     """All ranks draw the same samples, since a sharded model needs them all. Rank 0 scores and stores them."""
 
+    state_key = "Samples"
+
     def __init__(
         self,
         config: SamplingConfig,

@@ -14,6 +14,8 @@ from llm.training.step import StepStatus
 class Throughput(Callback):
     """Logs tokens a second, MFU and peak memory. It runs after `StepSplit`, which times the step."""
 
+    state_key = "Throughput"
+
     def __init__(
         self, status: StepStatus, flops_per_token: int, peak_flops: float | None, epoch_rows: int, device: torch.device
     ) -> None:
