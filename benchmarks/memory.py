@@ -109,7 +109,7 @@ def compare(config: RunConfig, world: int, fake: bool) -> dict[str, float]:
         stack.callback(dist.destroy_process_group)
         layout = arrange(config.parallelism, cpu, replicas, shards, _RanksOnPaper(world, shards))
         with torch.device("meta"):
-            net = Transformer(config.model, config.max_seq_len, objective.role)
+            net = Transformer(config.model, config.max_seq_len, objective.head_spec)
         if fake:
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             net.to_empty(device=cpu)

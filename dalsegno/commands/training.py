@@ -29,7 +29,7 @@ def train(
     from dalsegno.config.errors import conflicts_as_user_error
     from dalsegno.config.load import load_config
     from dalsegno.launch.launcher import LaunchConfig, launch
-    from dalsegno.planner.gpu_count import visible_gpus
+    from dalsegno.planning.gpu_count import visible_gpus
 
     messages.configure_logging(quiet=True)  # rank 0 reads the config again, and says what there is to say
     settings = load_config(config, overrides or ())

@@ -12,7 +12,7 @@ from dalsegno.planning.machine import Machine, set_up
 from dalsegno.training.kernel_choice import check_kernels
 from llm.errors import RunError
 from llm.kernels.float8 import use_float8
-from llm.kernels.race import Result, race
+from llm.kernels.race import KernelResult, race
 from llm.model.feed_forwards.backends import choose_backend
 from llm.model.feed_forwards.dense import activate
 from llm.model.feed_forwards.moe import Experts
@@ -118,7 +118,7 @@ def _compare(
     output_grad: Tensor,
     parameters: Sequence[Tensor],
     machine: Machine,
-) -> list[Result]:
+) -> list[KernelResult]:
     """Run `fast` as a step would and `plain` in float32, and compare their outputs and all their gradients."""
     if machine.compile:
         fast = torch.compile(fast, dynamic=False)
@@ -132,12 +132,12 @@ def _compare(
     return race({name: lambda: run(fast, machine.dtype)}, lambda: run(plain, torch.float32), machine.device)
 
 
-def _faults(results: Mapping[str, Sequence[Result]]) -> str:
+def _faults(results: Mapping[str, Sequence[KernelResult]]) -> str:
     faults = [f"{kind}: {each.name} {each.fault}" for kind, own in results.items() for each in own if each.fault]
     return "; ".join(faults)
 
 
-def _report(results: Mapping[str, Sequence[Result]], tokens: int) -> str:
+def _report(results: Mapping[str, Sequence[KernelResult]], tokens: int) -> str:
     if faults := _faults(results):
         raise RunError(faults.replace(". ", "; "))
     names = [f"{result.name} {kind}" for kind, own in results.items() for result in own]

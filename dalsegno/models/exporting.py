@@ -58,7 +58,7 @@ def _export_for_transformers(
     """Write the model, and publish it only if transformers computes the same logits. This frees `model`'s weights."""
     net = model.net
     result: dict[str, Any] = {"format": "transformers", "class": family.architecture}
-    num_heads = net.role.heads
+    num_heads = net.head_spec.heads
     if num_heads > 1:
         result["left_out"] = f"{num_heads - 1} of {num_heads} prediction heads, which --format dalsegno keeps"
 

@@ -33,7 +33,7 @@ def load_model(location: str, device: str = "auto", average: str | None = None) 
         tokenizer = stored.tokenizer()
         objective = build_objective(description.objective, description.model)
         with torch.device("meta"):
-            net = Transformer(description.model, description.max_seq_len, objective.role)
+            net = Transformer(description.model, description.max_seq_len, objective.head_spec)
         net.to_empty(device=pick_device(device))
         load_weights(net, stored)
         return LoadedModel(net.eval(), description.objective, tokenizer, description, stored.name)

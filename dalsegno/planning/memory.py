@@ -80,7 +80,7 @@ class Estimator:
         optimizer = resident * need.optimizer_floats / net.parameter_count()
 
         kept, replayed = self._kept(need, rows)
-        tokens = rows * net.max_seq_len * net.role.heads
+        tokens = rows * net.max_seq_len * net.head_spec.heads
         ids = len(net.embedding.weight) // split
         fast_loss = need.gpu and (need.compile or split == 1)  # compiled, or the Triton kernel
         logits = min(tokens_per_chunk(ids, fast_loss), tokens) * ids
@@ -116,7 +116,9 @@ class Estimator:
             recompute = need.parallel.recompute_in(layer)
             kept += {"none": own, "full": stream / split, "selective": min(narrow / split, own)}[recompute]
             replayed = replayed if recompute == "none" else max(replayed, 4 / 3 * own)
-        ends = stream * net.role.heads * (2 + 8 / size / split)  # the last norm, and the loss's input and its gradient
+        ends = (
+            stream * net.head_spec.heads * (2 + 8 / size / split)
+        )  # the last norm, and the loss's input and its gradient
         return rows * (kept + ends), rows * replayed
 
 
@@ -135,14 +137,14 @@ def _kept_by_block(net: Transformer, layer: int, gpu: bool, dtype: torch.dtype) 
     config = net.config.model_copy(update={"attention_dropout": 0.0, "attention_soft_cap": None}) if gpu else net.config
     sizes = []
     with FakeTensorMode(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-        shell = Transformer(config.model_copy(update={"n_layers": 0}), net.max_seq_len, net.role)
-        block = Block(config, layer, net.role)
+        shell = Transformer(config.model_copy(update={"n_layers": 0}), net.max_seq_len, net.head_spec)
+        block = Block(config, layer, net.head_spec)
         for module in block.modules():
             if isinstance(module, Experts):
                 module.backend = looped_experts
         for rows in (1, 2):
             tokens = torch.zeros(rows, net.max_seq_len, dtype=torch.int64)
-            time = torch.zeros(rows) if net.role.cond_dim else None
+            time = torch.zeros(rows) if net.head_spec.cond_dim else None
             context = shell._context(tokens, tokens[:1], None, None, time, None)
             context = context._replace(masks=dict.fromkeys(context.masks, Mask())) if gpu else context
             storages: dict[int, Any] = {}

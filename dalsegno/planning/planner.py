@@ -19,8 +19,8 @@ from llm.config.parallel import ParallelConfig
 from llm.data.dataset import open_dataset
 from llm.data.tokenizer import load_tokenizer
 from llm.errors import UserError
-from llm.kernels.hardware import GPUS, listed, measured_flops
-from llm.parallel.tensor import check_splits
+from llm.kernels.hardware import GPUS, data_sheet, measured_flops
+from llm.parallel.tensor import check_tensor_parallel
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def describe_cluster(name: str, count: int, per_node: int, memory_gb: float | No
         return Cluster(
             "cpu", count, per_node, memory_gb * 1e9 if memory_gb else psutil.virtual_memory().total / per_node, rate
         )
-    sheet = listed(name)
+    sheet = data_sheet(name)
     if sheet is None and not (memory_gb and tflops):
         raise UserError(f"--device {name} is not one of cpu, {', '.join(GPUS)}. Give its --memory-gb and --tflops.")
     known_tflops, known_gb = sheet or (0, 0)
@@ -62,7 +62,7 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
     seconds = flops / (mfu * cluster.flops * cluster.count)
 
     replicas, shards = config.parallelism.degrees(cluster.count, cluster.per_node)
-    check_splits(net, config.parallelism.tensor_degree, shards)
+    check_tensor_parallel(net, config.parallelism.tensor_degree, shards)
     rows, wanted = config.global_train_batch_size // (replicas * shards), config.device_train_microbatch_size
     if wanted == "auto":
         wanted = sizing.microbatch(config.parallelism, replicas, shards, cluster.memory) or 1
@@ -149,7 +149,7 @@ def _suggest(sizing: Sizing, cluster: Cluster) -> dict[str, Any] | None:
             )
             candidate.check_ranks(cluster.count, cluster.per_node)
             replicas, shards = parallel.degrees(cluster.count, cluster.per_node)
-            check_splits(sizing.net, parallel.tensor_degree, shards)
+            check_tensor_parallel(sizing.net, parallel.tensor_degree, shards)
             if rows := sizing.microbatch(parallel, replicas, shards, cluster.memory):
                 chosen = parallel.model_dump(exclude_defaults=True) | {"strategy": parallel.strategy}
                 section = ", ".join(f"{key}: {str(value).lower()}" for key, value in chosen.items())

@@ -19,8 +19,8 @@ class Sizing:
         """The config's vocabulary size must be set."""
         self.config, self.gpu, self.dtype, self.compile = config, gpu, dtype, compile
         with torch.device("meta"):
-            role = build_objective(config.objective, config.model).role
-            self.net = Transformer(config.model, config.max_seq_len, role)
+            head_spec = build_objective(config.objective, config.model).head_spec
+            self.net = Transformer(config.model, config.max_seq_len, head_spec)
         optimizer, count = config.optimizer, self.net.parameter_count()
         hidden = sum(member.parameter.numel() for member in describe_parameters(self.net) if member.role == "hidden")
         self.orthogonalised = hidden if optimizer.name == "muon" else 0

@@ -82,7 +82,7 @@ def check_warm_start(setup: Setup, stored: StoredModel) -> list[str]:
     advice = "Undo that. With model={} the architecture is that of load_path." if refused else "Undo that."
 
     stored_heads = getattr(description.objective, "heads", 1)
-    heads = setup.objective.role.heads
+    heads = setup.objective.head_spec.heads
     if stored_heads != heads:
         changes.append(f"objective.heads: {stored_heads} -> {heads}")
     if config.model.positions == "learned" and config.max_seq_len > description.max_seq_len:

@@ -1,18 +1,13 @@
 """A user's own Composer callbacks and algorithms."""
 
-import importlib
-import importlib.util
 import json
-import os
-import sys
 from collections.abc import Mapping
-from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar
 
 from composer import Algorithm, Callback
 
 from llm.config.custom import CustomConfig
+from llm.custom import build_custom_object
 from llm.errors import UserError
 
 T = TypeVar("T", Callback, Algorithm)
@@ -24,27 +19,10 @@ def build_custom(section: str, chosen: Mapping[str, CustomConfig | None], kind: 
 
 
 def _build(key: str, config: CustomConfig, kind: type[T]) -> T:
-    source, _, name = config.target.rpartition(":")
-    try:
-        made = getattr(_load(source), name)(**config.args)
-    except Exception as error:
-        raise UserError(f"{key}: {config.target} cannot be made: {type(error).__name__}: {error}") from None
+    made = build_custom_object(key, config)
     if not isinstance(made, kind):
         raise UserError(f"{key}: {config.target} is not a composer.{kind.__name__}.")
     return made
-
-
-def _load(source: str) -> ModuleType:
-    if not source.endswith(".py"):
-        if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())  # last, so that it hides no installed package
-        return importlib.import_module(source)
-    path = Path(source).expanduser().resolve()
-    if str(path) not in sys.modules:
-        spec: Any = importlib.util.spec_from_file_location(str(path), path)
-        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[spec.name])
-    return sys.modules[str(path)]
 
 
 def stored_state(name: str, owner: Callback | Algorithm) -> dict[str, Any]:

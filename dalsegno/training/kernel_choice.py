@@ -11,7 +11,7 @@ from dalsegno.planning.machine import Machine
 from dalsegno.training.kernel_trials import race_attention, race_loss
 from llm.errors import UserError
 from llm.kernels.choice import Kernels, LossKernel
-from llm.kernels.race import Result
+from llm.kernels.race import KernelResult
 from llm.model.mixers.masks import can_use_flex, can_use_varlen
 
 log = logging.getLogger("dalsegno")
@@ -40,7 +40,7 @@ def choose_kernels(config: RunConfig, machine: Machine, rows: int) -> Kernels:
     return Kernels(attention, loss)
 
 
-def check_kernels(config: RunConfig, machine: Machine, rows: int) -> dict[str, list[Result]]:
+def check_kernels(config: RunConfig, machine: Machine, rows: int) -> dict[str, list[KernelResult]]:
     """Check every kernel that the run could choose against its plain version, by what it computes."""
     results = {}
     for kind in _attention_kinds(config):
@@ -110,7 +110,7 @@ def _attention_kinds(config: RunConfig) -> list[str]:
     return [kind for kind in ("attention", "window") if kind in config.model.mixers]
 
 
-def _winner(key: str, wanted: str, results: list[Result], deterministic: bool) -> str | None:
+def _winner(key: str, wanted: str, results: list[KernelResult], deterministic: bool) -> str | None:
     """The fastest kernel without a fault. A deterministic run takes the first, since times differ between launches."""
     for result in results:
         if result.fault and result.name == wanted:

@@ -11,10 +11,10 @@ from torch import Tensor
 from dalsegno.config.run import RunConfig
 from dalsegno.planning.machine import Machine
 from llm.kernels.choice import LossKernel
-from llm.kernels.race import Result, race
+from llm.kernels.race import KernelResult, race
 from llm.model.context import Context, token_positions
 from llm.model.mixers.attention import Attention
-from llm.model.mixers.masks import Sight, build_mask
+from llm.model.mixers.masks import MaskSpec, build_mask
 from llm.model.positions import rope_tables
 from llm.model.transformer import OutputLayer
 from llm.objectives.fused_loss import IGNORE_INDEX, fused_loss, tokens_per_chunk
@@ -24,7 +24,9 @@ _DOCUMENTS_PER_SEQUENCE = 4
 _COMPARED_TOKENS = 2048
 
 
-def race_attention(config: RunConfig, machine: Machine, rows: int, kind: str, names: Sequence[str]) -> list[Result]:
+def race_attention(
+    config: RunConfig, machine: Machine, rows: int, kind: str, names: Sequence[str]
+) -> list[KernelResult]:
     """Run one attention layer of this kind with each kernel: compiled if the run is, on its shape and mask.
 
     The plain version is the same layer in float32, with a dense mask and no fused attention kernel.
@@ -62,8 +64,8 @@ def race_attention(config: RunConfig, machine: Machine, rows: int, kind: str, na
     def context_for(x: Tensor, kernel: str) -> Context:
         tokens = x[..., 0]
         own_documents = None if documents is None else documents[: x.shape[0], : x.shape[1]]
-        sight = Sight(causal, layer.window, own_documents, None, _DOCUMENTS_PER_SEQUENCE)
-        mask = build_mask(model, tokens, 0, sight, kernel, training=True)
+        spec = MaskSpec(causal, layer.window, own_documents, None, _DOCUMENTS_PER_SEQUENCE)
+        mask = build_mask(model, tokens, 0, spec, kernel, training=True)
         positions = token_positions(tokens, 0, own_documents)
         rope = rope_tables(positions, model.head_size, model.rope_theta) if model.positions == "rope" else None
         return Context({kind: mask}, rope)
@@ -83,7 +85,7 @@ def race_attention(config: RunConfig, machine: Machine, rows: int, kind: str, na
     return race({name: functools.partial(run, name) for name in names}, run_plain, device)
 
 
-def race_loss(config: RunConfig, machine: Machine, rows: int, names: Sequence[LossKernel]) -> list[Result]:
+def race_loss(config: RunConfig, machine: Machine, rows: int, names: Sequence[LossKernel]) -> list[KernelResult]:
     """Run the output projection and loss with each kernel, on up to two of a microbatch's chunks.
 
     The plain version is torch's cross-entropy in float32.

@@ -62,7 +62,7 @@ class Setup:
     def build_model(self) -> LanguageModel:
         """This rank's share of the model, with its values not yet set."""
         with torch.device("meta"):
-            net = Transformer(self.config.model, self.config.max_seq_len, self.objective.role)
+            net = Transformer(self.config.model, self.config.max_seq_len, self.objective.head_spec)
         if self.config.float8:
             use_float8(net, self.config.float8, self.layout.device, self.config.parallelism.tensor_degree)
         net.kernels = self.kernels

@@ -39,7 +39,7 @@ class _Window(NamedTuple):
 
 def require_causal(net: Transformer) -> None:
     """Refuse a model that defines no left-to-right likelihood."""
-    if net.role.cond_dim is not None:
+    if net.head_spec.cond_dim is not None:
         raise UserError("A flow-matching model gives no likelihood of a continuation, so it cannot be scored on tasks.")
 
 

@@ -50,7 +50,7 @@ def speculative_decode(
         predictions = net(torch.cat([input_ids, draft], dim=1), readout, cache=cache, all_heads=True)
         matches = predictions[0, :-1] == draft[0]
         num_accepted = int(matches.cumprod(dim=0).sum())  # up to the first mismatch
-        cache.forget(draft_length - num_accepted)
+        cache.rewind(draft_length - num_accepted)
 
         tokens = torch.cat([tokens, predictions[:1, : num_accepted + 1]], dim=1)
         new_ids = tokens[0, prompt_length:].tolist()

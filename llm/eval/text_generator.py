@@ -105,7 +105,7 @@ class TextGenerator:
         return tokens[:, gap_start:gap_end].tolist()
 
     def _decode_speculatively(self, prompt_ids: list[int], max_new_tokens: int) -> list[int]:
-        if self.net.role.heads < 2:
+        if self.net.head_spec.heads < 2:
             raise UserError("Speculative decoding needs a model trained with several heads (objective: multi_token).")
         prompt = self._as_batch(self.tokenizer.as_prompt(prompt_ids), 1)
         result = speculative_decode(self.net, prompt, max_new_tokens, self.tokenizer.vocab_size, self.tokenizer.eos_id)

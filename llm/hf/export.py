@@ -67,7 +67,7 @@ def write_hf_model(folder: Path, family: Family, net: Transformer, tokenizer: To
 def _single_head_config(net: Transformer) -> ModelConfig:
     """Return the config of the trunk and the first prediction head, which together are an ordinary model."""
     model = net.config
-    n_layers = model.n_layers - net.role.heads + 1
+    n_layers = model.n_layers - net.head_spec.heads + 1
     moe = model.moe
     if moe and moe.layers is not None:
         moe_layers = tuple(layer for layer in moe.layers if layer < n_layers)

@@ -21,7 +21,7 @@ _MEMORY_SIZE = re.compile(r" (\d+) ?G(?:I?B)?(?= )")
 _ARCHITECTURE = re.compile(r"(sm|compute)_(\d+)(\d)([af]?)")
 
 
-def listed(name: str) -> tuple[int, int] | None:
+def data_sheet(name: str) -> tuple[int, int] | None:
     """The TFLOP/s and GB of the GPU with this name. A size in the name, as in A100-SXM4-40GB, overrides the table's."""
     words = " " + re.sub(r"[-_\s]+", " ", name.upper()) + " "
     if " MIG " in words:  # a slice of a GPU has neither its rate nor its memory
@@ -74,7 +74,7 @@ def check_torch_supports(device: torch.device) -> None:
 
 
 def listed_flops(name: str) -> float | None:
-    return sheet[0] * 1e12 if (sheet := listed(name)) else None
+    return sheet[0] * 1e12 if (sheet := data_sheet(name)) else None
 
 
 def measured_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.2) -> float:

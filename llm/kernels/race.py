@@ -15,7 +15,7 @@ _ROUNDS = 5
 _TOLERANCE = 0.05  # of the norm; far above 16-bit rounding, and far below a wrong result
 
 
-class Result(NamedTuple):
+class KernelResult(NamedTuple):
     """How one kernel did: its time for a forward and backward pass, or the reason why it cannot be used."""
 
     name: str
@@ -31,17 +31,17 @@ def agrees(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     return True
 
 
-def race(trials: Mapping[str, Trial], plain: Trial, device: torch.device) -> list[Result]:
+def race(trials: Mapping[str, Trial], plain: Trial, device: torch.device) -> list[KernelResult]:
     """A result for each trial, in their order."""
     expected = plain()
     return [_run(name, trial, expected, device) for name, trial in trials.items()]
 
 
-def _run(name: str, trial: Trial, expected: Sequence[Tensor], device: torch.device) -> Result:
+def _run(name: str, trial: Trial, expected: Sequence[Tensor], device: torch.device) -> KernelResult:
     try:
         with warnings.catch_warnings(action="ignore"):
             if not agrees(trial(), expected):
-                return Result(name, None, "disagrees with its plain version")
+                return KernelResult(name, None, "disagrees with its plain version")
             _wait_for(device)
             started = time.perf_counter()
             for _ in range(_ROUNDS):
@@ -49,8 +49,8 @@ def _run(name: str, trial: Trial, expected: Sequence[Tensor], device: torch.devi
             _wait_for(device)
     except Exception as error:  # Kernels and compilers raise errors of many types for what they do not support.
         first_line = str(error).strip().partition("\n")[0]
-        return Result(name, None, f"does not run ({type(error).__name__}: {first_line})")
-    return Result(name, (time.perf_counter() - started) / _ROUNDS, None)
+        return KernelResult(name, None, f"does not run ({type(error).__name__}: {first_line})")
+    return KernelResult(name, (time.perf_counter() - started) / _ROUNDS, None)
 
 
 def _wait_for(device: torch.device) -> None:

@@ -50,7 +50,7 @@ class Cache:
     def length(self) -> int:
         return self.layers[0].length
 
-    def forget(self, count: int) -> None:
+    def rewind(self, count: int) -> None:
         """Take back the last tokens."""
         for layer in self.layers:
             layer.length = max(layer.length - count, 0)

@@ -48,7 +48,7 @@ def matrix_flops(module: nn.Module) -> int:
     return 6 * sum(parameter.numel() for parameter in module.parameters() if parameter.ndim > 1)
 
 
-class Table(nn.Module):
+class Embedding(nn.Module):
     """One vector per id. The rows that pad `used` up to a multiple of `pad_to` start at zero and stay there."""
 
     def __init__(self, used: int, width: int, std: float, pad_to: int = 1) -> None:

@@ -16,10 +16,10 @@ from llm.model.feed_forwards.dense import FeedForward
 from llm.model.feed_forwards.moe import MixtureOfExperts
 from llm.model.feed_forwards.router import Routing
 from llm.model.initial import InitRequest
-from llm.model.layers import Bias, Norm, Table, init_std, matrix_flops
+from llm.model.layers import Bias, Embedding, Norm, init_std, matrix_flops
 from llm.model.mixers.attention import Attention
 from llm.model.mixers.filters import Filters
-from llm.model.mixers.masks import Mask, Sight, build_mask
+from llm.model.mixers.masks import Mask, MaskSpec, build_mask
 from llm.model.mixers.spectral import Spectral
 from llm.model.positions import rope_tables
 from llm.seeds import derive_seed
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from llm.config.model import ModelConfig
 
 
-class Split(Protocol):
+class VocabShard(Protocol):
     """The holders of equal, consecutive parts of the vocabulary."""
 
     rank: int
@@ -42,14 +42,14 @@ class OutputLayer(NamedTuple):
     weight: Tensor  # [V padded, d]
     vocab_size: int
     soft_cap: float | None
-    split: Split | None = None  # if set, `weight` is one part
+    vocab_shard: VocabShard | None = None  # if set, `weight` is one part
     loss_kernel: LossKernel = "eager"
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits of the real ids only."""
         logits = F.linear(hidden, self.weight)
-        if self.split is not None:
-            logits = self.split.stack(logits).movedim(0, -2).flatten(-2)
+        if self.vocab_shard is not None:
+            logits = self.vocab_shard.stack(logits).movedim(0, -2).flatten(-2)
         logits = logits[..., : self.vocab_size].float()
         return self.soft_cap * torch.tanh(logits / self.soft_cap) if self.soft_cap else logits
 
@@ -57,7 +57,7 @@ class OutputLayer(NamedTuple):
 Readout = Callable[[OutputLayer, Tensor], Any]
 
 
-class Role(NamedTuple):
+class HeadSpec(NamedTuple):
     """What an objective needs of the network."""
 
     heads: int = 1  # the last so many blocks stand side by side, each on the output of those before them
@@ -66,13 +66,13 @@ class Role(NamedTuple):
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int, role: Role) -> None:
+    def __init__(self, config: ModelConfig, layer: int, head_spec: HeadSpec) -> None:
         super().__init__()
         mixer = Spectral if config.mixer(layer) == "spectral" else Attention
         self.dropout = config.dropout
-        self.modulation = Modulation(role.cond_dim, config.d_model, 6) if role.cond_dim else None
+        self.modulation = Modulation(head_spec.cond_dim, config.d_model, 6) if head_spec.cond_dim else None
         self.mixer_norm = Norm(config, config.d_model)
-        self.mixer = mixer(config, layer, causal=role.cond_dim is None)
+        self.mixer = mixer(config, layer, causal=head_spec.cond_dim is None)
         self.ffn_norm = Norm(config, config.d_model)
         self.ffn: MixtureOfExperts | FeedForward = (
             MixtureOfExperts(config, config.moe, layer)
@@ -97,31 +97,31 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, config: ModelConfig, max_seq_len: int, role: Role = Role()) -> None:  # noqa: B008 (immutable)
+    def __init__(self, config: ModelConfig, max_seq_len: int, head_spec: HeadSpec = HeadSpec()) -> None:  # noqa: B008 (immutable)
         super().__init__()
         if config.vocab_size is None:
             raise ValueError("the model's vocab_size is not set")
-        self.config, self.max_seq_len, self.role = config, max_seq_len, role
-        self.vocab_size = ids = config.vocab_size + role.extra_ids
+        self.config, self.max_seq_len, self.head_spec = config, max_seq_len, head_spec
+        self.vocab_size = ids = config.vocab_size + head_spec.extra_ids
         width, init = config.d_model, config.init
         embedding_std = init.embedding_std or init_std(config, width)
         output_std = 0.0 if init.output_std == "zero" else init.output_std or init_std(config, width)
-        self.embedding = Table(ids, width, embedding_std, config.pad_vocab_to)
-        self.positions = Table(max_seq_len, width, embedding_std) if config.positions == "learned" else None
+        self.embedding = Embedding(ids, width, embedding_std, config.pad_vocab_to)
+        self.positions = Embedding(max_seq_len, width, embedding_std) if config.positions == "learned" else None
         self.embedding_norm = Norm(config, width) if config.embedding_norm else nn.Identity()
         self.filters = Filters(config.spectral, max_seq_len) if "spectral" in config.mixers else None
-        self.time = TimeEmbedding(role.cond_dim) if role.cond_dim else None
-        self.blocks = nn.ModuleList(Block(config, layer, role) for layer in range(config.n_layers))
+        self.time = TimeEmbedding(head_spec.cond_dim) if head_spec.cond_dim else None
+        self.blocks = nn.ModuleList(Block(config, layer, head_spec) for layer in range(config.n_layers))
         self.norm = Norm(config, width)
-        self.modulation = Modulation(role.cond_dim, width, 2) if role.cond_dim else None
-        self.output = None if config.tie_embeddings else Table(ids, width, output_std, config.pad_vocab_to)
+        self.modulation = Modulation(head_spec.cond_dim, width, 2) if head_spec.cond_dim else None
+        self.output = None if config.tie_embeddings else Embedding(ids, width, output_std, config.pad_vocab_to)
         self.output_bias = Bias(len(self.embedding.weight)) if config.output_bias else None
-        self.computes_on: torch.device | None = None  # where that is not where the weights rest
+        self.compute_device: torch.device | None = None  # where that is not where the weights rest
         self.kernels = Kernels()
 
     @property
     def device(self) -> torch.device:
-        return self.computes_on or self.embedding.weight.device
+        return self.compute_device or self.embedding.weight.device
 
     def forward(
         self,
@@ -153,7 +153,7 @@ class Transformer(nn.Module):
             x = x.to(torch.get_autocast_dtype(x.device.type))  # as it already is where FSDP casts the weights
         x = F.dropout(self.embedding_norm(x), self.config.dropout if time is None else 0.0, self.training)
 
-        trunk, heads, routing = len(self.blocks) - self.role.heads, [], {}
+        trunk, heads, routing = len(self.blocks) - self.head_spec.heads, [], {}
         for layer in range(len(self.blocks) if all_heads else trunk + 1):
             y, routed = self.blocks[layer](x, context, None if cache is None else cache.layers[layer])
             if routed is not None:
@@ -191,9 +191,9 @@ class Transformer(nn.Module):
         masks: dict[str, Mask] = {}
         for kind, window in (("attention", None), ("window", config.window_size)):
             if kind in config.mixers:
-                sight = Sight(causal, window, documents, None if causal else real, max_documents)
+                spec = MaskSpec(causal, window, documents, None if causal else real, max_documents)
                 kernel = self.kernels.attention.get(kind) if cache is None else "dense"
-                masks[kind] = build_mask(config, tokens, start, sight, kernel, self.training)
+                masks[kind] = build_mask(config, tokens, start, spec, kernel, self.training)
         return Context(
             masks=masks,
             rope=rope_tables(positions, config.head_size, config.rope_theta) if config.positions == "rope" else None,
@@ -221,5 +221,5 @@ class Transformer(nn.Module):
     def flops_per_token(self) -> int:
         """Matrix products of a forward and backward pass over full rows. Recomputation does not count."""
         blocks: list[Any] = list(self.blocks)
-        output = 6 * self.role.heads * self.embedding.weight.numel()
+        output = 6 * self.head_spec.heads * self.embedding.weight.numel()
         return output + sum(block.flops_per_token(self.max_seq_len) for block in blocks)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from llm.model.feed_forwards.router import Routing
-from llm.model.transformer import Role, Transformer
+from llm.model.transformer import HeadSpec, Transformer
 
 # Tensors have one entry per row and are split into microbatches; other values describe the whole batch.
 #   input_ids, labels [B, L]  aligned, not shifted; a label of -100 is not scored
@@ -32,7 +32,7 @@ class LossOutput(NamedTuple):
 
 
 class Objective(Protocol):
-    role: Role
+    head_spec: HeadSpec
 
     def prepare(self, batch: Batch) -> Batch:
         """On the host: add `targets` [B, L] and whatever else the loss needs, and count its denominators."""

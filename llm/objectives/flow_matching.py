@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from llm.model.transformer import Role, Transformer
+from llm.model.transformer import HeadSpec, Transformer
 from llm.objectives.base import Batch, LossOutput, outcome, total
 from llm.objectives.fused_loss import IGNORE_INDEX, fused_loss
 from llm.seeds import derive_seed
@@ -27,7 +27,7 @@ class FlowMatching:
     def __init__(self, config: FlowMatchingConfig, vocab_size: int, seed: int = 0) -> None:
         """The mask, where the source is one, has the id `vocab_size`."""
         self.config, self.vocab_size, self.seed = config, vocab_size, seed
-        self.role = Role(cond_dim=config.cond_dim, extra_ids=int(config.source == "mask"))
+        self.head_spec = HeadSpec(cond_dim=config.cond_dim, extra_ids=int(config.source == "mask"))
         self.end = 1 - EPSILON if config.loss == "generalized_kl" else 1.0
 
     def jump_rate(self, time: Tensor) -> Tensor:

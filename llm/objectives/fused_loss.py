@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from llm.model.mixers.masks import compiled
-from llm.model.transformer import OutputLayer, Split
+from llm.kernels.compiled import compiled
+from llm.model.transformer import OutputLayer, VocabShard
 
 IGNORE_INDEX = -100
 # Logits in a chunk. Smaller chunks leave the matrix products short of their full rate. The eager kernel takes fewer,
@@ -54,13 +54,13 @@ def fused_loss(
     tuned_for_gpu = device == "cuda" and kernel != "eager"
     chunk = chunk or tokens_per_chunk(len(layer.weight), tuned_for_gpu)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    first = 0 if layer.split is None else layer.split.rank * len(layer.weight)
+    first = 0 if layer.vocab_shard is None else layer.vocab_shard.rank * len(layer.weight)
     settings = _Settings(layer.vocab_size - first, layer.soft_cap, z_loss, torch.is_grad_enabled())
     weights = (targets != IGNORE_INDEX) * (1.0 if weights is None else weights.flatten().float())
     ids = torch.stack([targets.clamp(min=0), *([] if current is None else [current.flatten()])], dim=1)
     score: Any = compiled(_score) if compile else _score
-    if layer.split is not None:
-        score, ids = functools.partial(_score_part, split=layer.split, compile=compile), ids - first
+    if layer.vocab_shard is not None:
+        score, ids = functools.partial(_score_part, split=layer.vocab_shard, compile=compile), ids - first
     elif kernel == "triton":
         score = _score_in_triton
     elif dtype == torch.float32 and hidden.is_cpu and not settings.soft_cap:
@@ -132,7 +132,7 @@ def _own_statistics(logits: Tensor, ids: Tensor, settings: _Settings) -> Tensor:
 
 
 def _score_part(
-    logits: Tensor, ids: Tensor, settings: _Settings, split: Split, compile: bool
+    logits: Tensor, ids: Tensor, settings: _Settings, split: VocabShard, compile: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`_score` for one part of the vocabulary, from whose start `ids` count. Only a few numbers a token travel."""
     statistics, finish = (compiled(_own_statistics), compiled(_finish)) if compile else (_own_statistics, _finish)

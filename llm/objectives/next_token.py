@@ -5,7 +5,7 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from llm.model.transformer import Role, Transformer
+from llm.model.transformer import HeadSpec, Transformer
 from llm.objectives.base import Batch, LossOutput, outcome, total
 from llm.objectives.fused_loss import IGNORE_INDEX, fused_loss
 
@@ -14,11 +14,11 @@ class NextToken:
     """Head i predicts token t + 1 + i. The loss is the sum of the heads' means; validation takes the first alone."""
 
     def __init__(self, heads: int = 1, z_loss: float = 0.0) -> None:
-        self.role = Role(heads)
+        self.head_spec = HeadSpec(heads)
         self.z_loss = z_loss
 
     def prepare(self, batch: Batch) -> Batch:
-        heads = 1 if "validation" in batch else self.role.heads
+        heads = 1 if "validation" in batch else self.head_spec.heads
         length = batch["labels"].shape[1]
         ahead = F.pad(batch["labels"], (0, heads), value=IGNORE_INDEX)[:, 1:].unfold(1, length, 1)  # [B, heads, L]
         if heads > 1 and (documents := batch.get("documents")) is not None:

@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from llm.model.transformer import Block
-from llm.parallel.tensor import with_locals
+from llm.parallel.tensor import with_local_parameters
 
 Forward = Callable[..., Any]
 _DEAR = ("scaled_dot_product", "flex_attention", "varlen_attn", "dalsegno.convolve", "reduce_scatter")
@@ -32,7 +32,7 @@ def tune(block: Any, recompute: str, compile: bool, split: bool) -> None:
         else:
             training = torch.compile(plain, dynamic=False)
     if split:
-        training, plain = with_locals(training, [block]), with_locals(plain, [block])
+        training, plain = with_local_parameters(training, [block]), with_local_parameters(plain, [block])
     if recompute == "full":
         # Outside the compiled graph: inside, one break, as at an exchange of tokens, would undo the compilation.
         training = functools.partial(checkpoint, training, use_reentrant=False)

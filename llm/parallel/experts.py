@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from llm.model.feed_forwards.backends import Backend, Matrices, megablocks_experts
+from llm.model.feed_forwards.backends import Backend, ExpertWeights, megablocks_experts
 from llm.model.feed_forwards.dispatch import Sorting, combine, dispatch, sort_by_expert
 from llm.model.feed_forwards.moe import Experts
 from llm.parallel.axis import ScaleGradient
@@ -39,7 +39,7 @@ class _LocalExperts:
         self.gradient_scale = gradient_scale
 
     def __call__(
-        self, x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, host_ends: Tensor | None = None
+        self, x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
     ) -> Tensor:
         matrices = matrices.map(lambda matrix: ScaleGradient.apply(matrix, self.gradient_scale))
         return self.backend(x, weights, choices, matrices, host_ends)
@@ -59,7 +59,7 @@ class _Exchange:
 
     @torch.compiler.disable
     def __call__(
-        self, x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, host_ends: Tensor | None = None
+        self, x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
     ) -> Tensor:
         ranks = self.group.size()
         sorting, outgoing = self._stage(_count_assignments)(choices, matrices.experts)
@@ -79,7 +79,7 @@ class _Exchange:
         return self._stage(combine)(outputs, sorting)
 
     def _run_experts(
-        self, rows: Tensor, weights: Tensor, incoming: Tensor, host_ends: Tensor, matrices: Matrices
+        self, rows: Tensor, weights: Tensor, incoming: Tensor, host_ends: Tensor, matrices: ExpertWeights
     ) -> Tensor:
         """The rows arrive sorted by their sender, then by expert. `incoming` counts them in that order."""
         matrices = matrices.map(_local_part)

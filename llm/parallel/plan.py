@@ -17,7 +17,7 @@ from llm.parallel.blocks import tune
 from llm.parallel.experts import spread_experts
 from llm.parallel.local import local, window
 from llm.parallel.mesh import Layout
-from llm.parallel.tensor import check_splits, split_layers
+from llm.parallel.tensor import apply_tensor_parallel, check_tensor_parallel
 
 
 def parallelize(net: Transformer, layout: Layout, dtype: torch.dtype, compile: bool) -> None:
@@ -27,8 +27,8 @@ def parallelize(net: Transformer, layout: Layout, dtype: torch.dtype, compile: b
     """
     config, split = layout.config, layout.config.tensor_degree > 1
     if split:
-        check_splits(net, config.tensor_degree, layout.mesh["shard"].size())
-        split_layers(net, layout.mesh["tensor"])
+        check_tensor_parallel(net, config.tensor_degree, layout.mesh["shard"].size())
+        apply_tensor_parallel(net, layout.mesh["tensor"])
     for module in _experts(net):
         module.backend = choose_backend(net.config, layout.device, dtype, config.expert_degree)[1]
         if layout.expert_mesh is not None:
@@ -38,7 +38,7 @@ def parallelize(net: Transformer, layout: Layout, dtype: torch.dtype, compile: b
     if layout.sharded:
         _shard(net, layout, dtype)
     net.to_empty(device="cpu" if config.cpu_offload else layout.device)
-    net.computes_on = layout.device
+    net.compute_device = layout.device
     for owner in net.modules():  # FSDP fetches offloaded parameters, and knows nothing of buffers
         for name, buffer in list(owner.named_buffers(recurse=False)):
             setattr(owner, name, buffer.to(layout.device))
@@ -84,7 +84,7 @@ def _prefetch(net: Transformer, count: int) -> None:
 
     blocks: list[Any] = list(net.blocks)
     # Validation runs only the first head. Weights fetched for another would be used, stale, by the next step.
-    always_run = blocks[: len(blocks) - net.role.heads + 1]
+    always_run = blocks[: len(blocks) - net.head_spec.heads + 1]
     for layer, block in enumerate(blocks):
         block.set_modules_to_forward_prefetch(units(always_run[layer + 1 : layer + 1 + count]))
         block.set_modules_to_backward_prefetch(units(blocks[:layer][::-1][:count]))

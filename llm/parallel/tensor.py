@@ -1,8 +1,8 @@
 """Tensor and sequence parallelism (Korthikanti et al., arXiv 2205.05198).
 
 Each layer becomes a subclass that gathers the sequence, runs the one-device code on its own heads, channels or ids,
-and scatters the sum. Parameters are DTensors, so that FSDP and checkpoints know their parts; `with_locals` hands
-the layers plain tensors.
+and scatters the sum. Parameters are DTensors, so that FSDP and checkpoints know their parts; `with_local_parameters`
+hands the layers plain tensors.
 """
 
 import functools
@@ -19,7 +19,7 @@ from llm.model.context import Context, LayerCache
 from llm.model.feed_forwards.dense import FeedForward
 from llm.model.feed_forwards.moe import Experts, MixtureOfExperts
 from llm.model.feed_forwards.router import Routing
-from llm.model.layers import Table
+from llm.model.layers import Embedding
 from llm.model.mixers.attention import Attention
 from llm.model.mixers.masks import Mask
 from llm.model.mixers.spectral import Spectral
@@ -74,7 +74,7 @@ class _Mixture(MixtureOfExperts):
         return y, Routing(balance, z, routing.entropy, routing.load, routing.dropped)
 
 
-class _Embedding(Table):
+class _Embedding(Embedding):
     axis: TensorAxis
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ class _Embedding(Table):
         return self.axis.scatter_sum(super().forward(inside) * (own == inside)[..., None])
 
 
-class _Positions(Table):
+class _Positions(Embedding):
     axis: TensorAxis
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -95,10 +95,10 @@ class _Transformer(Transformer):
 
     def forward(self, tokens: Tensor, readout: Readout = OutputLayer.logits, **options: Any) -> Any:  # type: ignore[override]
         def on_whole_rows(layer: OutputLayer, hidden: Tensor) -> Any:
-            return readout(layer._replace(split=self.axis), self.axis.gather(hidden, tokens.shape[1]))
+            return readout(layer._replace(vocab_shard=self.axis), self.axis.gather(hidden, tokens.shape[1]))
 
         outside = [child for child in self.children() if child is not self.blocks]
-        return with_locals(super().forward, outside)(tokens, on_whole_rows, **options)
+        return with_local_parameters(super().forward, outside)(tokens, on_whole_rows, **options)
 
     def _context(self, *arguments: Any) -> Context:  # type: ignore[override]
         context = super()._context(*arguments)
@@ -129,7 +129,7 @@ def placement_of(name: str) -> Placement:
     return Shard(1) if leaf == "mix" or (owner in _BY_INPUT and leaf == "weight") else Replicate()
 
 
-def check_splits(net: Transformer, degree: int, shards: int) -> None:
+def check_tensor_parallel(net: Transformer, degree: int, shards: int) -> None:
     for name, parameter in net.named_parameters():
         placement = placement_of(name)
         if degree == 1 or ".experts." in name or not isinstance(placement, Shard):
@@ -147,7 +147,7 @@ def check_splits(net: Transformer, degree: int, shards: int) -> None:
             )
 
 
-def split_layers(net: Transformer, mesh: DeviceMesh) -> None:
+def apply_tensor_parallel(net: Transformer, mesh: DeviceMesh) -> None:
     axis = TensorAxis(mesh)
     for path, module in net.named_modules():
         if isinstance(module, Experts):
@@ -159,7 +159,7 @@ def split_layers(net: Transformer, mesh: DeviceMesh) -> None:
             module.__class__, module.axis = kind, axis  # type: ignore[assignment]
 
 
-def with_locals(forward: Callable[..., Any], roots: list[nn.Module]) -> Callable[..., Any]:
+def with_local_parameters(forward: Callable[..., Any], roots: list[nn.Module]) -> Callable[..., Any]:
     """While the function runs, the modules hold their parameters' local parts, through which gradients flow."""
     slots: list[tuple[Any, str, bool]] = [
         (module._parameters, leaf, path.rpartition(".")[2] in _BY_INPUT and leaf == "bias")

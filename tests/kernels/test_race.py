@@ -8,7 +8,7 @@ from dalsegno.config.load import load_config
 from dalsegno.planning.machine import Machine
 from dalsegno.training import kernel_choice
 from llm.errors import UserError
-from llm.kernels.race import Result, race
+from llm.kernels.race import KernelResult, race
 from llm.model.mixers import masks
 
 CPU = Machine(torch.device("cpu"), "fp32", compile=False)
@@ -70,7 +70,11 @@ def test_the_kernels_that_compete_on_a_gpu(overrides, has_varlen, expected, monk
 
 
 def test_the_fastest_sound_kernel_wins_and_a_faulty_one_is_reported(monkeypatch, caplog):
-    results = [Result("flash", 2.0, None), Result("cudnn", 1.0, None), Result("flex", None, "does not run")]
+    results = [
+        KernelResult("flash", 2.0, None),
+        KernelResult("cudnn", 1.0, None),
+        KernelResult("flex", None, "does not run"),
+    ]
     monkeypatch.setattr(kernel_choice, "attention_candidates", lambda *_: [result.name for result in results])
     monkeypatch.setattr(kernel_choice, "race_attention", lambda *_: results)
     with caplog.at_level(logging.WARNING, "dalsegno"):

@@ -9,27 +9,27 @@ from torch._dynamo.testing import CompileCounter
 from llm.kernels import attention as kernels
 from llm.kernels.choice import Kernels
 from llm.model.mixers import masks
-from llm.model.transformer import Role
+from llm.model.transformer import HeadSpec
 from tests.model.nets import build, close, open_gates, tokens
 
 DOCUMENTS = torch.tensor([[0] * 5 + [1] * 12 + [2] * 7, [0] * 24, [3] + [4] * 23])
 FLASH = Kernels({"attention": "flash", "window": "flash"})
 CASES = {
-    "documents": ({"n_kv_heads": 2}, Role(), {"documents": DOCUMENTS, "max_documents": 3}),
-    "loose bound": ({}, Role(), {"documents": DOCUMENTS, "max_documents": 9}),
-    "window": ({"mixers": ["window"], "window_size": 5}, Role(), {}),
+    "documents": ({"n_kv_heads": 2}, HeadSpec(), {"documents": DOCUMENTS, "max_documents": 3}),
+    "loose bound": ({}, HeadSpec(), {"documents": DOCUMENTS, "max_documents": 9}),
+    "window": ({"mixers": ["window"], "window_size": 5}, HeadSpec(), {}),
     "window and documents": (
         {"mixers": ["window", "attention"], "window_size": 5},
-        Role(),
+        HeadSpec(),
         {"documents": DOCUMENTS, "max_documents": 3},
     ),
     "both directions with padding": (
         {"mixers": ["window", "attention"], "window_size": 5},
-        Role(cond_dim=8),
+        HeadSpec(cond_dim=8),
         {"documents": DOCUMENTS, "max_documents": 3, "lengths": torch.tensor([10, 24, 17]), "time": torch.ones(3) / 2},
     ),
 }
-cases = pytest.mark.parametrize(("settings", "role", "inputs"), CASES.values(), ids=CASES.keys())
+cases = pytest.mark.parametrize(("settings", "head_spec", "inputs"), CASES.values(), ids=CASES.keys())
 
 
 def plain_varlen(q, k, v, query_boundaries, key_boundaries, max_queries, max_keys, *, window_size, enable_gqa=False):
@@ -57,8 +57,8 @@ def real_logits_and_gradients(net, inputs):
 
 
 @cases
-def test_it_is_given_the_same_mask_as_dense_attention(settings, role, inputs, monkeypatch):
-    net = open_gates(build(role=role, **settings))
+def test_it_is_given_the_same_mask_as_dense_attention(settings, head_spec, inputs, monkeypatch):
+    net = open_gates(build(head_spec=head_spec, **settings))
     expected = real_logits_and_gradients(net, inputs)
     calls = []
 
@@ -75,10 +75,10 @@ def test_it_is_given_the_same_mask_as_dense_attention(settings, role, inputs, mo
 
 @pytest.mark.gpu
 @cases
-def test_on_a_gpu_it_follows_the_cpu(settings, role, inputs):
+def test_on_a_gpu_it_follows_the_cpu(settings, head_spec, inputs):
     if not kernels.has_varlen(torch.device("cuda")):
         pytest.skip("this torch has no variable-length flash attention")
-    net = open_gates(build(role=role, head_dim=16, **settings))
+    net = open_gates(build(head_spec=head_spec, head_dim=16, **settings))
     expected = real_logits_and_gradients(net, inputs)
     net.to("cuda").kernels = FLASH
     with torch.autocast("cuda", torch.float16):
@@ -88,7 +88,7 @@ def test_on_a_gpu_it_follows_the_cpu(settings, role, inputs):
 
 
 def test_boundaries_end_with_empty_spans_up_to_the_bound():
-    boundaries = masks.span_boundaries(tokens(), masks.Sight(documents=DOCUMENTS, max_documents=3))
+    boundaries = masks.span_boundaries(tokens(), masks.MaskSpec(documents=DOCUMENTS, max_documents=3))
     assert boundaries.tolist() == [0, 5, 17, 24, 48, 49, 72, 72, 72, 72]
 
 
@@ -96,5 +96,5 @@ def test_another_number_of_documents_compiles_nothing_again():
     counter = CompileCounter()
     function = torch.compile(lambda boundaries: boundaries.diff(), backend=counter, dynamic=False)
     for bound in (3, 4, 7):
-        function(masks.span_boundaries(tokens(), masks.Sight(documents=DOCUMENTS, max_documents=bound)))
+        function(masks.span_boundaries(tokens(), masks.MaskSpec(documents=DOCUMENTS, max_documents=bound)))
     assert counter.frame_count == 1

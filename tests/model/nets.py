@@ -1,15 +1,15 @@
 import torch
 
 from llm.config.model import ModelConfig
-from llm.model.transformer import Role, Transformer
+from llm.model.transformer import HeadSpec, Transformer
 from llm.parallel.plan import initialize
 
 SMALL = {"d_model": 32, "n_layers": 2, "n_heads": 4, "vocab_size": 101, "init": {"std": 0.15}}
 
 
-def build(length=24, seed=0, role=None, **settings):
+def build(length=24, seed=0, head_spec=None, **settings):
     with torch.device("meta"):
-        net = Transformer(ModelConfig(**SMALL | settings), length, role or Role())
+        net = Transformer(ModelConfig(**SMALL | settings), length, head_spec or HeadSpec())
     initialize(net.to_empty(device="cpu"), seed)
     return net
 

@@ -38,7 +38,9 @@ def save_ours(folder, objective=None, seed=0, length=24, **settings):
     described = ModelDescription(
         model=build(**settings).config, max_seq_len=length, objective=objective or {"name": "next_token"}
     )
-    net = scramble_vectors(build(length, seed, build_objective(described.objective, described.model).role, **settings))
+    net = scramble_vectors(
+        build(length, seed, build_objective(described.objective, described.model).head_spec, **settings)
+    )
     write_export(folder, net, described, load_tokenizer("bytes"), torch.float32, {})
     return net.eval()
 

@@ -6,7 +6,7 @@ import torch
 from llm.model.context import Cache, Context
 from llm.model.mixers.convolution import convolve
 from llm.model.mixers.filters import top_eigenpairs
-from llm.model.transformer import Role
+from llm.model.transformer import HeadSpec
 from tests.model.nets import build, close, open_gates, tokens
 
 FORMS = [
@@ -103,7 +103,11 @@ def test_only_the_original_form_is_blind_to_the_previous_token(form, sees):
     ids=str,
 )
 def test_a_flows_network_looks_both_ways_and_never_at_padding(settings):
-    net, ids, time = open_gates(build(role=Role(cond_dim=8), **settings)), tokens(), torch.tensor([0.1, 0.5, 0.9])
+    net, ids, time = (
+        open_gates(build(head_spec=HeadSpec(cond_dim=8), **settings)),
+        tokens(),
+        torch.tensor([0.1, 0.5, 0.9]),
+    )
     changed = ids.clone()
     changed[:, 10] = (ids[:, 10] + 1) % 101
     difference = (net(ids, time=time) - net(changed, time=time)).abs().amax(dim=(0, 2))

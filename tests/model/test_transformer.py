@@ -129,7 +129,7 @@ def test_alibi_slopes():
 
 
 def test_alibi_lowers_scores_by_distance():
-    mask = masks.build_mask(build(positions="alibi").config, tokens(1, 3), 0, masks.Sight()).dense
+    mask = masks.build_mask(build(positions="alibi").config, tokens(1, 3), 0, masks.MaskSpec()).dense
     assert mask[0, 0].tolist() == [[0, -math.inf, -math.inf], [-0.25, 0, -math.inf], [-0.5, -0.25, 0]]
 
 
@@ -138,7 +138,7 @@ def test_alibi_lowers_scores_by_distance():
 def test_windowed_attention_matches_the_formula_in_outputs_and_gradients(causal, length, cap):
     config = build(mixers=["window"], window_size=5, positions="alibi", alibi_scale=0.25, attention_soft_cap=cap).config
     q, k, v = (part.requires_grad_() for part in torch.randn(3, 2, 4, length, 8, generator=torch.manual_seed(0)))
-    mask = masks.build_mask(config, tokens(2, length), 0, masks.Sight(causal, window=5))
+    mask = masks.build_mask(config, tokens(2, length), 0, masks.MaskSpec(causal, window=5))
     assert (mask.reach is not None) == (length == 50)
     ours = (attention._whole if mask.reach is None else attention._in_blocks)(q, k, v, mask, cap, 0.0)
     back, scores = torch.arange(length)[:, None] - torch.arange(length), q @ k.mT / 8**0.5
@@ -165,7 +165,7 @@ def test_a_window_costs_work_and_memory_linear_in_length():
 
 @pytest.mark.parametrize(("settings", "heads"), [({"n_kv_heads": 2}, 1), ({"moe": {"num_experts": 4, "top_k": 2}}, 2)])
 def test_the_flop_formula_matches_a_counted_pass(settings, heads):
-    net, ids = build(role=transformer.Role(heads), **settings), tokens()
+    net, ids = build(head_spec=transformer.HeadSpec(heads), **settings), tokens()
     net.kernels = Kernels({"attention": "math"})
     with FlopCounterMode(display=False) as counter:
         net(ids, all_heads=True).sum().backward()
@@ -175,7 +175,7 @@ def test_the_flop_formula_matches_a_counted_pass(settings, heads):
 def declared(recipe, *overrides):
     config = load_config(recipe, overrides)
     with torch.device("meta"):
-        return Transformer(config.model, config.max_seq_len, build_objective(config.objective, config.model).role)
+        return Transformer(config.model, config.max_seq_len, build_objective(config.objective, config.model).head_spec)
 
 
 @pytest.mark.parametrize(

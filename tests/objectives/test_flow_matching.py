@@ -33,7 +33,7 @@ def test_losses_and_gradients_match_the_package(source, loss, cap):
     path, flow, ids = their_path(2.0), flow_of(source=source, loss=loss, exponent=2.0), tokens()
     from flow_matching.loss import MixturePathGeneralizedKL
 
-    net = scramble_vectors(open_gates(build(role=flow.role, output_bias=True, logit_soft_cap=cap)))
+    net = scramble_vectors(open_gates(build(head_spec=flow.head_spec, output_bias=True, logit_soft_cap=cap)))
     batch = batch_of(flow, ids)
     logits, ours = net(batch["noised"], time=batch["time"]), flow(net, batch).loss
     assert logits.shape[-1] == 101 + (source == "mask")
@@ -95,7 +95,7 @@ def test_noise_follows_the_place_in_the_stream_and_spares_what_is_not_scored():
 
 def test_the_first_loss_is_that_of_a_uniform_guess_and_time_keeps_its_precision():
     flow = flow_of()
-    net = build(role=flow.role, init={"output_std": "zero"})
+    net = build(head_spec=flow.head_spec, init={"output_std": "zero"})
     assert flow(net, batch_of(flow, tokens())).loss.item() == pytest.approx(math.log(102))
     seen = []
     net.time.first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -111,7 +111,7 @@ ROWS, SHARES = torch.tensor([[0, 0, 1], [1, 2, 2], [2, 1, 0], [0, 1, 1]]), torch
 def test_on_a_toy_distribution_samples_converge_and_the_elbo_bounds_the_likelihood(source, loss):
     torch.manual_seed(0)
     flow = flow_of(3, source=source, loss=loss, elbo_levels=32)
-    net = build(3, role=flow.role, vocab_size=3, pad_vocab_to=1, positions="learned", n_layers=1)
+    net = build(3, head_spec=flow.head_spec, vocab_size=3, pad_vocab_to=1, positions="learned", n_layers=1)
     fit(net, flow, lambda: ROWS[torch.multinomial(SHARES, 96, replacement=True)], 500)
     blank, code = torch.zeros(3000, 3, dtype=torch.int64), torch.tensor([9, 3, 1])
     distances = []

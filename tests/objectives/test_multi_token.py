@@ -13,7 +13,7 @@ PERIOD = torch.tensor([5, 9, 2, 7, 1, 8, 3])
 
 def test_gradients_equal_those_of_the_plainly_summed_loss():
     objective, ids = NextToken(heads=3, z_loss=0.01), tokens()
-    net, labels = build(n_layers=4, role=objective.role), ids.masked_fill(tokens(seed=2) < 40, -100)
+    net, labels = build(n_layers=4, head_spec=objective.head_spec), ids.masked_fill(tokens(seed=2) < 40, -100)
     ours, logits, losses = objective(net, batch_of(objective, ids, labels)), net(ids, all_heads=True), []
     penalty = 0
     for head in range(3):
@@ -25,7 +25,7 @@ def test_gradients_equal_those_of_the_plainly_summed_loss():
 
 
 def test_heads_stand_side_by_side_and_the_first_is_a_plain_model():
-    net, ids = build(n_layers=4, role=THREE.role), tokens()
+    net, ids = build(n_layers=4, head_spec=THREE.head_spec), tokens()
     assert torch.equal(net(ids), build(n_layers=2)(ids))
     used = torch.autograd.grad(net(ids, all_heads=True)[2].sum(), [block.ffn.up.weight for block in net.blocks])
     assert [bool(gradient.any()) for gradient in used] == [True, False, False, True]
@@ -41,7 +41,10 @@ def test_no_head_looks_beyond_the_start_of_the_next_document():
 def periodic():
     torch.manual_seed(0)
     return fit(
-        build(n_layers=3, role=THREE.role), THREE, lambda: PERIOD[(torch.randint(7, (8, 1)) + torch.arange(24)) % 7], 40
+        build(n_layers=3, head_spec=THREE.head_spec),
+        THREE,
+        lambda: PERIOD[(torch.randint(7, (8, 1)) + torch.arange(24)) % 7],
+        40,
     )
 
 
@@ -63,7 +66,7 @@ def test_good_drafts_save_passes(periodic):
 )
 @pytest.mark.parametrize("stop", [None, 2])
 def test_speculation_gives_exactly_the_greedy_text_even_past_the_context(settings, stop):
-    net, prompt = build(n_layers=4, role=THREE.role, **settings), tokens(1, 4)
+    net, prompt = build(n_layers=4, head_spec=THREE.head_spec, **settings), tokens(1, 4)
     result = speculative_decode(net, prompt, 70, 4, stop)  # among four ids, some drafts are right by chance
     assert result.token_ids == generate(net, prompt, 70, SamplingParams(0, vocab_size=4), eos_id=stop)[0].tolist()
     assert stop is not None or 0 < result.accepted < result.drafted

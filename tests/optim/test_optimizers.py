@@ -8,7 +8,7 @@ from schedulefree import AdamWScheduleFree
 
 from llm.config.optim import AdamWConfig, MuonConfig, ScheduleFreeConfig
 from llm.errors import UserError
-from llm.model.transformer import Role
+from llm.model.transformer import HeadSpec
 from llm.optim import muon
 from llm.optim.build import build_optimizer
 from llm.optim.groups import describe_parameters
@@ -111,7 +111,7 @@ def test_schedule_free_is_its_package_and_does_not_count_a_skipped_step():
 
 
 def test_groups_by_role_and_pattern_cover_each_parameter_once():
-    net = build(moe=MOE, mixers=["spectral", "attention"], positions="learned", role=Role(cond_dim=8))
+    net = build(moe=MOE, mixers=["spectral", "attention"], positions="learned", head_spec=HeadSpec(cond_dim=8))
     groups = {
         "embedding": {"lr": 0.3},
         "router": {"weight_decay": 0},

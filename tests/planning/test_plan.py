@@ -42,10 +42,10 @@ def test_counts_and_checkpoint_size_are_those_of_a_run(reference):
 @pytest.mark.parametrize("recipe", ["tiny", "tiny-moe", "tiny-mtp", "tiny-flow"])
 def test_flops_are_those_of_a_counted_pass(recipe):
     config = load_config(recipe, ["model.vocab_size=4096"])
-    net = Transformer(config.model, 128, Sizing(config, False, torch.float32, False).net.role)
+    net = Transformer(config.model, 128, Sizing(config, False, torch.float32, False).net.head_spec)
     initialize(net, 0)
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
-        time = torch.rand(1) if net.role.cond_dim else None
+        time = torch.rand(1) if net.head_spec.cond_dim else None
         net(torch.randint(4096, (1, 128)), time=time, all_heads=True).sum().backward()
     assert plan(config, H100S, 0.4)["flops_per_token"] == pytest.approx(counter.get_total_flops() / 128, rel=0.03)
 

@@ -29,7 +29,7 @@ def test_each_kind_of_block_is_one_graph_compiled_once(recipe, recompute):
     if config.model.moe:
         config = load_config(recipe, [*SHRUNK, "model.moe.hidden_size=8"])
     objective = build_objective(config.objective, config.model)
-    net, counter = Transformer(config.model, 32, objective.role), CompileCounterWithBackend("eager")
+    net, counter = Transformer(config.model, 32, objective.head_spec), CompileCounterWithBackend("eager")
     initialize(net, 0)
     torch._dynamo.reset()
     compile = torch.compile

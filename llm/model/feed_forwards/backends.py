@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Matrices:
+class ExpertWeights:
     """The weights of a layer's experts, each [E·F, d]."""
 
     gate: Tensor | None
@@ -35,9 +35,9 @@ class Matrices:
     def experts(self) -> int:
         return self.up.shape[0] // self.size
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> Matrices:
+    def map(self, change: Callable[[Tensor], Tensor]) -> ExpertWeights:
         gate = None if self.gate is None else change(self.gate)
-        return Matrices(gate, change(self.up), change(self.down), self.size, self.activation)
+        return ExpertWeights(gate, change(self.up), change(self.down), self.size, self.activation)
 
 
 class Backend(Protocol):
@@ -48,12 +48,12 @@ class Backend(Protocol):
     """
 
     def __call__(
-        self, x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, host_ends: Tensor | None = None
+        self, x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
     ) -> Tensor: ...
 
 
 def sorted_experts(
-    x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, host_ends: Tensor | None = None
+    x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
 ) -> Tensor:
     """The plain version: read the experts' token counts on the host, then run one expert after another."""
     if torch.compiler.is_compiling():  # the shapes below depend on the data
@@ -81,7 +81,7 @@ def sorted_experts(
 
 
 def looped_experts(
-    x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, host_ends: Tensor | None = None
+    x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
 ) -> Tensor:
     """The sorted back end in a form that compiles: every shape is fixed, and the loop is inside an operator."""
     sorting = _sort_every_assignment(choices, matrices.experts)
@@ -91,7 +91,7 @@ def looped_experts(
 
 
 def grouped_experts(
-    x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, host_ends: Tensor | None = None
+    x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
 ) -> Tensor:
     """All experts at once on torch's grouped matmul, from offsets that stay on the device."""
     # The kernel does not promise to write the weight gradient of an empty group, so each expert gets a token of zeros.
@@ -109,7 +109,7 @@ def _sort_every_assignment(choices: Tensor, experts: int) -> Sorting:
     return sort_by_expert(choices.clamp(max=experts - 1), experts)
 
 
-def _run_in_groups(x: Tensor, weights: Tensor, sorting: Sorting, matrices: Matrices, use_kernel: bool) -> Tensor:
+def _run_in_groups(x: Tensor, weights: Tensor, sorting: Sorting, matrices: ExpertWeights, use_kernel: bool) -> Tensor:
     stacks = matrices.map(lambda matrix: matrix.type_as(x).unflatten(0, (-1, matrices.size)))  # [E, F, d]
     rows, row_weights = dispatch(x, weights, sorting)
     up = grouped_matmul(rows, stacks.up.mT, sorting.ends, use_kernel)
@@ -121,7 +121,7 @@ def _run_in_groups(x: Tensor, weights: Tensor, sorting: Sorting, matrices: Matri
 
 @torch.compiler.disable
 def megablocks_experts(
-    x: Tensor, weights: Tensor, choices: Tensor, matrices: Matrices, host_ends: Tensor | None = None
+    x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
 ) -> Tensor:
     """dMoE's sorting and matmuls under our own router, so that every routing option and statistic holds for it."""
     if not len(x):  # its kernels cannot launch on nothing, which a rank may be sent

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from llm.model.context import Context
-from llm.model.feed_forwards.backends import Backend, Matrices, sorted_experts
+from llm.model.feed_forwards.backends import Backend, ExpertWeights, sorted_experts
 from llm.model.feed_forwards.dense import FeedForward
 from llm.model.feed_forwards.router import Router, Routing
 from llm.model.initial import InitRequest
@@ -35,7 +35,9 @@ class Experts(nn.Module):
         return request.normal(self.stds[name == "down"])
 
     def forward(self, x: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
-        return self.backend(x, weights, choices, Matrices(self.gate, self.up, self.down, self.size, self.activation))
+        return self.backend(
+            x, weights, choices, ExpertWeights(self.gate, self.up, self.down, self.size, self.activation)
+        )
 
 
 class MixtureOfExperts(nn.Module):

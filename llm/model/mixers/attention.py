@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from llm.kernels.attention import sdpa, varlen
+from llm.kernels.compiled import compiled
 from llm.model.context import Context, LayerCache
 from llm.model.layers import Linear, Norm, init_std
-from llm.model.mixers.masks import Mask, compiled
+from llm.model.mixers.masks import Mask
 from llm.model.positions import rotate
 from llm.model.projections import project
 

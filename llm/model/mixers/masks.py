@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from llm.kernels.attention import MAX_VARLEN_SEQUENCES, SDPA_BACKENDS, has_varlen
+from llm.kernels.compiled import compiled
 from llm.model.positions import alibi_slopes
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ class Mask(NamedTuple):
     kernel: str | None = None  # for scaled dot-product attention; None leaves the choice to torch
 
 
-class Sight(NamedTuple):
+class MaskSpec(NamedTuple):
     """What limits the keys that a query sees."""
 
     causal: bool = True
@@ -38,11 +37,6 @@ class Sight(NamedTuple):
     documents: Tensor | None = None  # [B, L]
     real: Tensor | None = None  # [B, L]; not needed when causal, as padding comes last
     max_documents: int | None = None  # no sequence holds more
-
-
-@functools.cache
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False)
 
 
 def can_use_flex(config: ModelConfig, device: torch.device, training: bool) -> bool:
@@ -57,22 +51,22 @@ def can_use_varlen(config: ModelConfig, device: torch.device, training: bool) ->
     return has_varlen(device) and takes_head_size and not changes_scores and not (training and config.attention_dropout)
 
 
-def span_boundaries(tokens: Tensor, sight: Sight) -> Tensor | None:
+def span_boundaries(tokens: Tensor, spec: MaskSpec) -> Tensor | None:
     """Where each span of tokens that see one another starts among the B·L tokens, and where the last ends.
 
     A span is a sequence, a document, or a sequence's padding. The host knows only an upper bound on their number,
     so empty spans follow the last real one. None if there is no bound, or it is more than the kernel takes.
     """
     rows, length = tokens.shape
-    spans_per_row = 1 if sight.documents is None else sight.max_documents
+    spans_per_row = 1 if spec.documents is None else spec.max_documents
     if spans_per_row is None:
         return None
-    if sight.real is not None:
+    if spec.real is not None:
         spans_per_row += 1
     if rows * spans_per_row > MAX_VARLEN_SEQUENCES:
         return None
     starts_span = (torch.arange(length, device=tokens.device) == 0).expand(rows, length)
-    for labels in (sight.documents, sight.real):
+    for labels in (spec.documents, spec.real):
         if labels is not None:
             starts_span = starts_span | (labels != labels.roll(1, dims=1))
     span_numbers = torch.arange(1, rows * spans_per_row + 2, device=tokens.device)
@@ -82,7 +76,7 @@ def span_boundaries(tokens: Tensor, sight: Sight) -> Tensor | None:
 
 
 def build_mask(
-    config: ModelConfig, tokens: Tensor, start: int, sight: Sight, kernel: str | None = None, training: bool = False
+    config: ModelConfig, tokens: Tensor, start: int, spec: MaskSpec, kernel: str | None = None, training: bool = False
 ) -> Mask:
     """The mask for `tokens` [B, L], which follow `start` cached ones, in the form that `kernel` takes.
 
@@ -91,14 +85,14 @@ def build_mask(
     """
     rows, length = tokens.shape
     device = tokens.device
-    causal, window, documents, real, _ = sight
+    causal, window, documents, real, _ = spec
     window = window if window is not None and window < start + length - 1 else None
     slopes = alibi_slopes(config.n_heads, config.alibi_scale, device) if config.positions == "alibi" else None
     limits = (slopes, window, documents, real, config.attention_soft_cap)
     if all(limit is None for limit in limits) and (start == 0 or length == 1) and kernel != "flex":
         return Mask(causal, kernel=kernel if training and kernel in SDPA_BACKENDS else None)
     if kernel == "flash" and can_use_varlen(config, device, training):
-        boundaries = span_boundaries(tokens, sight)
+        boundaries = span_boundaries(tokens, spec)
         if boundaries is not None:
             return Mask(causal, boundaries=boundaries, window=window)
 
