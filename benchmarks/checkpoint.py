@@ -19,7 +19,7 @@ from dalsegno.training.signals import StopRequest
 from llm.checkpoint.optimizer import built_in_tensors
 from llm.checkpoint.state import model_tensors
 from llm.optim.build import build_optimizer
-from llm.parallel.plan import initialize
+from llm.parallel.parallelize import init_weights
 from llm.training.composer_model import split_batch
 
 
@@ -73,7 +73,7 @@ def main() -> None:
         note("Training with Composer's saves")
         setup = build_setup(config)
         model = setup.build_model()
-        initialize(model.net, 0)
+        init_weights(model.net, 0)
         optimizer, batch = build_optimizer(config.optimizer, model.net), setup.data.train.batch_at(0)
         batches = list(itertools.repeat(batch | {"totals": batch["counts"]}, saves + 2))
         Trainer(

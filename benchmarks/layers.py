@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from llm.config.model import ModelConfig
 from llm.model.transformer import Transformer
-from llm.parallel.plan import initialize
+from llm.parallel.parallelize import init_weights
 
 
 def one_block(length: int, gpu: bool, **settings: Any) -> Any:
     with torch.device("meta"):
         net = Transformer(ModelConfig(n_layers=1, vocab_size=64, **settings), length)
-    initialize(net.to_empty(device="cuda" if gpu else "cpu"), 0)
+    init_weights(net.to_empty(device="cuda" if gpu else "cpu"), 0)
     return net
 
 

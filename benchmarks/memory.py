@@ -19,14 +19,14 @@ from benchmarks.common import note, parser
 from dalsegno.commands.printing import show
 from dalsegno.config.load import load_config
 from dalsegno.config.run import RunConfig
-from dalsegno.planning.sizing import Sizing
+from dalsegno.planning.sizing import MemoryEstimator
 from llm.model.transformer import Transformer
 from llm.objectives.build import build_objective
 from llm.optim.build import build_optimizer
-from llm.parallel.local import local
-from llm.parallel.mesh import arrange
-from llm.parallel.plan import initialize, parallelize
+from llm.parallel.mesh import build_meshes
+from llm.parallel.parallelize import init_weights, parallelize
 from llm.parallel.ranks import Ranks
+from llm.parallel.shards import local_shard
 from llm.training.composer_model import LanguageModel, split_batch
 
 REAL = {
@@ -45,7 +45,7 @@ class Peak(TorchDispatchMode):
         self.sizes: dict[int, int] = {}
         self.held = self.peak = 0
         for tensor in resident:
-            self.note(local(tensor).untyped_storage())
+            self.note(local_shard(tensor).untyped_storage())
 
     def note(self, storage: torch.UntypedStorage) -> None:
         key = id(storage)
@@ -80,12 +80,12 @@ class _RanksOnPaper(Ranks):
     """Rank 0 of a fake group. It is asked only where each rank's rows of the matrices lie, which even shards imply."""
 
     def __init__(self, world: int, shards: int) -> None:
-        self.rank, self.world, self.local_rank, self.shards = 0, world, 0, shards
+        self.rank, self.world_size, self.local_rank, self.shards = 0, world, 0, shards
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         return [
             [(rank % self.shards * rows, 0, rows, columns) for _, _, rows, columns in value]
-            for rank in range(self.world)
+            for rank in range(self.world_size)
         ]
 
 
@@ -96,7 +96,11 @@ def compare(config: RunConfig, world: int, fake: bool) -> dict[str, float]:
     rows = config.global_train_batch_size // (replicas * shards)
     wanted = config.device_train_microbatch_size
     microbatch = 1 if wanted == "auto" else min(wanted or rows, rows)
-    planned = Sizing(config, False, dtype, compile=False).memory(config.parallelism, replicas, shards, microbatch).total
+    planned = (
+        MemoryEstimator(config, False, dtype, compile=False)
+        .memory(config.parallelism, replicas, shards, microbatch)
+        .total
+    )
 
     objective = build_objective(config.objective, config.model)
     ids = torch.randint(config.model.vocab_size or 0, (min(rows, 2 * microbatch), config.max_seq_len))
@@ -107,17 +111,20 @@ def compare(config: RunConfig, world: int, fake: bool) -> dict[str, float]:
     with contextlib.ExitStack() as stack:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
         stack.callback(dist.destroy_process_group)
-        layout = arrange(config.parallelism, cpu, replicas, shards, _RanksOnPaper(world, shards))
+        parallel_dims = build_meshes(config.parallelism, cpu, replicas, shards, _RanksOnPaper(world, shards))
         with torch.device("meta"):
             net = Transformer(config.model, config.max_seq_len, objective.head_spec)
         if fake:
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             net.to_empty(device=cpu)
-        parallelize(net, layout, dtype, compile=False)
+        parallelize(net, parallel_dims, dtype, compile=False)
         if not fake:
-            initialize(net, 0)
+            init_weights(net, 0)
         model = LanguageModel(net, objective, dtype, config.global_train_batch_size)
-        optimizer, peak = build_optimizer(config.optimizer, net, layout), Peak([*net.parameters(), *net.buffers()])
+        optimizer, peak = (
+            build_optimizer(config.optimizer, net, parallel_dims),
+            Peak([*net.parameters(), *net.buffers()]),
+        )
         with peak.watching():
             for parts in (1, 2):  # the first step is there to make the optimizer's state
                 for part in split_batch(batch | {"totals": batch["counts"]}, microbatch)[:parts]:

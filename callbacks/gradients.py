@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from composer import Callback, Logger, State
 
-from llm.parallel.gradients import squared_norm_share
-from llm.parallel.local import local
+from llm.parallel.gradients import local_squared_norm
+from llm.parallel.shards import local_shard
 from llm.training.step import StepStatus
 
 
@@ -30,7 +30,7 @@ class Gradients(Callback):
         sums, self._sums = torch.stack(self._sums).sum(dim=0), []
         count = sums.new_full((1,), state.batch["counts"]["targets"])
         # Offloaded gradients have their norm on the host.
-        squared_norm = state.device.tensor_to_device(squared_norm_share(grads, world, dist.get_rank()))
+        squared_norm = state.device.tensor_to_device(local_squared_norm(grads, world, dist.get_rank()))
         own = torch.cat([sums, count, squared_norm[None]])
         every = own.new_empty(world * len(own))
         dist.all_gather_into_tensor(every, own)
@@ -44,7 +44,7 @@ class Gradients(Callback):
         if self.clip_norm is not None and self.clip_norm < status.grad_norm < math.inf:
             factor *= self.clip_norm / status.grad_norm
         if factor != 1:
-            torch._foreach_mul_([local(grad) for grad in grads], factor)
+            torch._foreach_mul_([local_shard(grad) for grad in grads], factor)
 
         means = [total / count for total, count in zip(nll, counts, strict=True) if count]
         worst = math.nan if status.bad_ranks else max(means, default=0.0)

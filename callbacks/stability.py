@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llm.kernels.host_copy import HostCopy, finish_queued_work
 from llm.model.transformer import OutputLayer, Readout, Transformer
-from llm.parallel.gradients import squared_norm_share
+from llm.parallel.gradients import local_squared_norm
 from llm.parallel.ranks import Ranks
 from llm.training.step import StepStatus
 
@@ -79,7 +79,7 @@ class Stability(Callback):
     def _logit_metrics(self) -> dict[str, float]:
         own = [chunk.read().tolist() for chunk in self._logits]
         self._logits = []
-        sums, counts, maxima = zip(*(chunk for theirs in self.ranks.gather(own) for chunk in theirs), strict=True)
+        sums, counts, maxima = zip(*(chunk for theirs in self.ranks.all_gather(own) for chunk in theirs), strict=True)
         if not any(counts):
             return {}
         return {"logits/mean": sum(sums) / sum(counts), "logits/max": max(maxima)}
@@ -87,7 +87,7 @@ class Stability(Callback):
     def _squared_norms(self, layers: dict[str, list[Tensor]]) -> dict[str, HostCopy]:
         """This rank's share of each layer's squared norm."""
         return {
-            name: HostCopy(squared_norm_share(tensors, self.ranks.world, self.ranks.rank))
+            name: HostCopy(local_squared_norm(tensors, self.ranks.world_size, self.ranks.rank))
             for name, tensors in layers.items()
             if tensors
         }

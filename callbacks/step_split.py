@@ -11,7 +11,7 @@ from composer import Callback, Logger, State
 from torch import Tensor, nn
 
 from llm.model.transformer import Transformer
-from llm.parallel.mesh import Layout
+from llm.parallel.mesh import ParallelDims
 from llm.training.step import StepStatus
 
 DATA_WAIT = "data_wait"
@@ -34,17 +34,19 @@ class StepSplit(Callback):
     are therefore kept, and their time is logged with the next step. No time is counted twice.
     """
 
-    def __init__(self, net: Transformer, optimizer: torch.optim.Optimizer, layout: Layout, status: StepStatus) -> None:
-        self.gpu = layout.device.type == "cuda"
+    def __init__(
+        self, net: Transformer, optimizer: torch.optim.Optimizer, parallel_dims: ParallelDims, status: StepStatus
+    ) -> None:
+        self.gpu = parallel_dims.device.type == "cuda"
         self.status = status
         self._marks: list[tuple[str, Any]] = []  # a phase, and the CUDA event or host time at which it begins
         self._end_of_backward = 0  # an index into the marks
         self._training = False  # the hooks also fire in validation and sampling
         optimizer.register_step_post_hook(lambda *_: self._mark(OTHER))
-        if layout.ranks.world == 1:
+        if parallel_dims.ranks.world_size == 1:
             return
         net.embedding.register_forward_hook(self._after_embedding)
-        if not layout.sharded:
+        if not parallel_dims.fsdp_enabled:
             return
         net.register_forward_pre_hook(lambda *_: self._mark(COMMUNICATION), prepend=True)
         for module in (net, net.norm):

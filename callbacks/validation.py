@@ -7,13 +7,13 @@ from composer import Callback, Logger, State
 
 from llm.eval.totals import LossTotals, batch_totals
 from llm.kernels.host_copy import finish_queued_work
-from llm.parallel.mesh import Layout
+from llm.parallel.mesh import ParallelDims
 from llm.training.step import StepStatus
 
 
 class Validation(Callback):
-    def __init__(self, status: StepStatus, layout: Layout, byte_lengths: torch.Tensor) -> None:
-        self.status, self.layout, self.byte_lengths = status, layout, byte_lengths
+    def __init__(self, status: StepStatus, parallel_dims: ParallelDims, byte_lengths: torch.Tensor) -> None:
+        self.status, self.parallel_dims, self.byte_lengths = status, parallel_dims, byte_lengths
         self._sums: dict[str, torch.Tensor] = {}
         self._started: float | None = None
 
@@ -38,7 +38,7 @@ class Validation(Callback):
         metrics = {
             f"{metric}/{name}": value
             for name, sums in sets.items()
-            for metric, value in LossTotals(*self.layout.sum(sums.tolist())).metrics().items()
+            for metric, value in LossTotals(*self.parallel_dims.dp_sum(sums.tolist())).metrics().items()
         }
         self.status.validated_step, self.status.val_loss = int(state.timestamp.batch), metrics.get("loss/eval")
         assert self._started is not None

@@ -11,7 +11,7 @@ import torch
 from composer import Callback
 
 from llm.optim import muon
-from llm.parallel.local import local
+from llm.parallel.shards import local_shard
 
 
 def rank():
@@ -49,11 +49,11 @@ def crash(state):
 
 
 def infinite_gradient(state):
-    local(next(state.model.parameters()).grad).view(-1)[0] = torch.inf
+    local_shard(next(state.model.parameters()).grad).view(-1)[0] = torch.inf
 
 
 def infinite_weight(state):
-    local(list(state.model.parameters())[-1]).view(-1)[0] = torch.inf
+    local_shard(list(state.model.parameters())[-1]).view(-1)[0] = torch.inf
 
 
 def wait_for_file(path, state):

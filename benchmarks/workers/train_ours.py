@@ -8,7 +8,7 @@ from dalsegno.config.load import load_config
 from dalsegno.launch import rank
 from dalsegno.training.setup import build_setup
 from llm.optim.build import build_optimizer
-from llm.parallel.plan import initialize
+from llm.parallel.parallelize import init_weights
 from llm.training.composer_model import split_batch
 
 
@@ -23,10 +23,10 @@ class Pace(Callback):
 def bare_loop(turns: Turns) -> None:
     setup = build_setup(load_config(turns.settings["config"]))
     model = setup.build_model()
-    initialize(model.net, 0)
+    init_weights(model.net, 0)
     optimizer = build_optimizer(setup.config.optimizer, model.net)
     batch = setup.data.train.batch_at(0)
-    batch = {k: v.to(setup.layout.device) if torch.is_tensor(v) else v for k, v in batch.items()}
+    batch = {k: v.to(setup.parallel_dims.device) if torch.is_tensor(v) else v for k, v in batch.items()}
     while True:
         for part in split_batch(batch | {"totals": batch["counts"]}, setup.microbatch):
             model(part).loss.backward()

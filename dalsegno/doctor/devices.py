@@ -11,10 +11,10 @@ from torch import Tensor
 from dalsegno.config.run import RunConfig
 from dalsegno.doctor.check import Failure, Skipped
 from dalsegno.planning.gpu_count import visible_gpus
-from dalsegno.planning.machine import Machine, set_up
+from dalsegno.planning.machine import Machine, configure_machine
 from llm.config.parallel import ParallelConfig
 from llm.kernels.race import agrees
-from llm.parallel.mesh import join
+from llm.parallel.mesh import init_distributed
 
 _MESSAGE_ELEMENTS = 2**20  # large enough that NCCL uses the protocols that gradients will
 
@@ -54,29 +54,29 @@ def _check_driver() -> None:
 def check_ranks(config: RunConfig) -> str:
     """The ranks meet as a run's do, and an all-reduce and an all-gather give the right values."""
     device = _set_up_uncompiled(config).device
-    ranks = join(ParallelConfig(), device).ranks
-    versions = sorted(set(ranks.gather(str(torch.__version__))))
+    ranks = init_distributed(ParallelConfig(), device).ranks
+    versions = sorted(set(ranks.all_gather(str(torch.__version__))))
     if len(versions) > 1:
         raise Failure(f"The ranks have torch {' and '.join(versions)}.", "Install the same release on every node.")
 
     own = torch.full((_MESSAGE_ELEMENTS,), ranks.rank + 1, device=device)
-    gathered = [own.new_zeros(1024) for _ in range(ranks.world)]
+    gathered = [own.new_zeros(1024) for _ in range(ranks.world_size)]
     dist.all_gather(gathered, own[:1024])
     dist.all_reduce(own)
-    expected = torch.arange(1, ranks.world + 1, device=device)
+    expected = torch.arange(1, ranks.world_size + 1, device=device)
     right = (torch.stack(gathered) == expected[:, None]).all() and (own == expected.sum()).all()
     backend = dist.get_backend()
-    if not all(ranks.gather(bool(right))):
+    if not all(ranks.all_gather(bool(right))):
         raise Failure(
             f"A collective over {backend} gave wrong values.",
             "Try NCCL_P2P_DISABLE=1, and then NCCL_IB_DISABLE=1. If either helps, have that link repaired.",
         )
-    return f"All-reduce and all-gather work over {backend}, with a world size of {ranks.world}"
+    return f"All-reduce and all-gather work over {backend}, with a world size of {ranks.world_size}"
 
 
 def check_compile(config: RunConfig) -> str:
     """`torch.compile` builds a forward and a backward kernel, and they agree with eager mode."""
-    machine = set_up(config)
+    machine = configure_machine(config)
     if not machine.compile:
         if config.compile == "auto" and machine.device.type == "cuda" and not config.deterministic:
             raise Failure(
@@ -101,4 +101,4 @@ def check_compile(config: RunConfig) -> str:
 
 def _set_up_uncompiled(config: RunConfig) -> Machine:
     """For the checks that should not fail for want of a compiler."""
-    return set_up(config.model_copy(update={"compile": False}))
+    return configure_machine(config.model_copy(update={"compile": False}))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dalsegno.config.run import RunConfig
 from dalsegno.doctor.check import Failure, Skipped
-from dalsegno.planning.machine import Machine, set_up
+from dalsegno.planning.machine import Machine, configure_machine
 from dalsegno.training.kernel_choice import check_kernels
 from llm.errors import RunError
 from llm.kernels.float8 import use_float8
@@ -26,7 +26,7 @@ _CPU_VOCAB_SIZE = 1_001
 
 
 def check_attention_and_loss(config: RunConfig) -> str:
-    machine = set_up(config)
+    machine = configure_machine(config)
     gpu = machine.device.type == "cuda"
     vocab_size = config.model.vocab_size or (_GPU_VOCAB_SIZE if gpu else _CPU_VOCAB_SIZE)
     model = config.model.model_copy(update={"vocab_size": vocab_size})
@@ -46,7 +46,7 @@ def check_experts(config: RunConfig) -> str:
     moe = config.model.moe
     if moe is None:
         raise Skipped("The model has no experts.")
-    machine = set_up(config)
+    machine = configure_machine(config)
     device = machine.device
     name, backend = choose_backend(config.model, device, machine.dtype, config.parallelism.expert_degree)
     generator = torch.Generator(device).manual_seed(0)
@@ -81,7 +81,7 @@ def check_float8(config: RunConfig) -> str:
     """A float8 linear layer of the feed-forward's shape, against one in float32."""
     if config.float8 is None:
         raise Skipped("The run does not use float8.")
-    machine = set_up(config)
+    machine = configure_machine(config)
     device = machine.device
     generator = torch.Generator(device).manual_seed(0)
 

@@ -21,7 +21,7 @@ from llm.eval.multiple_choice import MultipleChoiceTask
 from llm.eval.totals import LossTotals, batch_totals
 from llm.objectives.base import Batch, Objective
 from llm.objectives.build import build_objective
-from llm.parallel.mesh import Layout, join
+from llm.parallel.mesh import ParallelDims, init_distributed
 
 if TYPE_CHECKING:
     from llm.data.stream.sequences import SequenceDataset
@@ -34,37 +34,42 @@ _CPU_BATCH_TOKENS = 1024
 
 def evaluate(job: EvalJob) -> dict[str, Any]:
     """Score the model on the job's dataset, its task, or both. All ranks call this, and all get the result."""
-    layout = join(ParallelConfig(), pick_device(job.device))
-    ranks = layout.ranks
-    if ranks.world > 1:
-        cores_per_rank = max(usable_cores() // ranks.world, 1)
+    parallel_dims = init_distributed(ParallelConfig(), pick_device(job.device))
+    ranks = parallel_dims.ranks
+    if ranks.world_size > 1:
+        cores_per_rank = max(usable_cores() // ranks.world_size, 1)
         torch.set_num_threads(min(torch.get_num_threads(), cores_per_rank))
 
     # The task is read first, so that a malformed file is reported before the model takes its time to load.
     items = ranks.on_rank_zero(lambda: read_items(job.task) if job.task else [])
-    model = _local_result(layout, lambda: load_model(job.model, job.device, job.average))
-    origins = set(ranks.gather(model.origin))
+    model = _local_result(parallel_dims, lambda: load_model(job.model, job.device, job.average))
+    origins = set(ranks.all_gather(model.origin))
     if len(origins) > 1:
         raise UserError(f"The ranks found {' and '.join(sorted(origins))}. Name one checkpoints/step-N.")
     if job.task:
         require_causal(model.net)
 
-    default_batch_tokens = _GPU_BATCH_TOKENS if layout.device.type == "cuda" else _CPU_BATCH_TOKENS
+    default_batch_tokens = _GPU_BATCH_TOKENS if parallel_dims.device.type == "cuda" else _CPU_BATCH_TOKENS
     batch_tokens = job.batch_tokens or default_batch_tokens
     result: dict[str, Any] = {"model": model.origin}
     if job.data:
-        result |= _evaluate_dataset(model, job.data, job.seq_len, job.limit, layout, batch_tokens)
+        result |= _evaluate_dataset(model, job.data, job.seq_len, job.limit, parallel_dims, batch_tokens)
     if job.task:
-        result |= _evaluate_task(model, job.task, items, job.endings, layout, batch_tokens)
-    ranks.gather(None)  # a barrier, so that no rank exits while another still needs it
+        result |= _evaluate_task(model, job.task, items, job.endings, parallel_dims, batch_tokens)
+    ranks.all_gather(None)  # a barrier, so that no rank exits while another still needs it
     return result
 
 
 def _evaluate_task(
-    model: LoadedModel, config: TaskConfig, items: list[Item], report_endings: bool, layout: Layout, batch_tokens: int
+    model: LoadedModel,
+    config: TaskConfig,
+    items: list[Item],
+    report_endings: bool,
+    parallel_dims: ParallelDims,
+    batch_tokens: int,
 ) -> dict[str, Any]:
     """Return the accuracy on a multiple-choice task."""
-    task = MultipleChoiceTask(items, config.convention, model.tokenizer, layout)
+    task = MultipleChoiceTask(items, config.convention, model.tokenizer, parallel_dims)
     ending_nll = task.ending_nll(model.net, batch_tokens)
     result: dict[str, Any] = {"task": config.path, "convention": config.convention}
     result |= task.metrics(ending_nll, model.net.max_seq_len)
@@ -74,7 +79,12 @@ def _evaluate_task(
 
 
 def _evaluate_dataset(
-    model: LoadedModel, path: str, seq_len: int | None, limit: int | None, layout: Layout, batch_tokens: int
+    model: LoadedModel,
+    path: str,
+    seq_len: int | None,
+    limit: int | None,
+    parallel_dims: ParallelDims,
+    batch_tokens: int,
 ) -> dict[str, Any]:
     """Return the loss on a prepared dataset's validation split, or on all of it if it has none, or on raw files."""
     # These import Streaming, which takes seconds and is not needed for a task.
@@ -86,9 +96,9 @@ def _evaluate_dataset(
         raise UserError(f"--seq-len is {seq_len}, and the model takes {net.max_seq_len} tokens.")
     prepare_config = PrepareConfig(val_fraction=0, bos=model.tokenizer.leads_with_bos)
     config = DataConfig(path=path, prepare=prepare_config, **model.description.masks)
-    sources = _local_result(layout, lambda: _open_sources(config, seq_len or net.max_seq_len, model))
+    sources = _local_result(parallel_dims, lambda: _open_sources(config, seq_len or net.max_seq_len, model))
     (split,) = (sources.validation or sources.train).values()
-    dataset, seq_len = _open_dataset(split, seq_len, net.max_seq_len, config.random_window, layout)
+    dataset, seq_len = _open_dataset(split, seq_len, net.max_seq_len, config.random_window, parallel_dims)
     if limit:
         dataset.num_sequences = min(dataset.num_sequences, limit)
 
@@ -96,15 +106,21 @@ def _evaluate_dataset(
     collate = Collator(config, seq_len, net.config.vocab_size or 0, *sources.document_delimiters())
     # This does not depend on the number of ranks, so a microbatch has the same sequences on any number.
     microbatch_size = min(max(batch_tokens // seq_len, 1), dataset.num_sequences)
-    global_batch_size = microbatch_size * layout.data_size
+    global_batch_size = microbatch_size * parallel_dims.dp_size
     pipeline = BatchPipeline(
-        config, collate, objective.prepare, global_batch_size, layout.data_rank, layout.data_size, layout.device
+        config,
+        collate,
+        objective.prepare,
+        global_batch_size,
+        parallel_dims.dp_rank,
+        parallel_dims.dp_size,
+        parallel_dims.device,
     )
 
     totals = _local_result(
-        layout, lambda: _sum_losses(model, objective, ValidationLoader(dataset, pipeline), layout.device)
+        parallel_dims, lambda: _sum_losses(model, objective, ValidationLoader(dataset, pipeline), parallel_dims.device)
     )
-    metrics = LossTotals(*layout.sum(totals.tolist())).metrics()
+    metrics = LossTotals(*parallel_dims.dp_sum(totals.tolist())).metrics()
     if not metrics:
         raise UserError(f"{split.store.url} has no token to score.")
     location = split.store.url if sources.validation else path
@@ -123,13 +139,13 @@ def _open_sources(config: DataConfig, seq_len: int, model: LoadedModel) -> Sourc
 
 
 def _open_dataset(
-    split: Split, seq_len: int | None, max_seq_len: int, random_window: bool, layout: Layout
+    split: Split, seq_len: int | None, max_seq_len: int, random_window: bool, parallel_dims: ParallelDims
 ) -> tuple["SequenceDataset", int]:
     """Return the split's sequences and their length: `seq_len`, or by default the stored one up to `max_seq_len`."""
     from llm.data.stream.sequences import SequenceDataset
     from llm.data.stream.shards import ShardReader
 
-    reader = ShardReader([split], None, 0.0, layout.ranks)
+    reader = ShardReader([split], None, 0.0, parallel_dims.ranks)
     stored_len = (split.description or {}).get("seq_len")
     if not stored_len:  # another tool's shards do not record it
         stored_len = len(reader.row(split, 0)[0])
@@ -160,8 +176,8 @@ def _sum_losses(
     return totals
 
 
-def _local_result(layout: Layout, work: Callable[[], T]) -> T:
+def _local_result(parallel_dims: ParallelDims, work: Callable[[], T]) -> T:
     """Run `work` on every rank, and return this rank's result without sending it. An error on any is raised on all."""
     results: list[T] = []
-    layout.ranks.on_every_rank(lambda: results.append(work()))
+    parallel_dims.ranks.on_every_rank(lambda: results.append(work()))
     return results[0]

@@ -13,7 +13,7 @@ from llm.errors import Corrupt, UserError
 from llm.hf.folder import HuggingFaceModel
 from llm.hf.tensors import import_tensors
 from llm.model.transformer import Transformer
-from llm.parallel.local import assign
+from llm.parallel.shards import copy_from_full
 
 _INDEXED_BY_TOKEN_ID = ("embedding.weight", "output.weight", "output_bias.bias")
 
@@ -42,7 +42,7 @@ def load_weights(net: Transformer, stored: StoredModel) -> None:
             raise UserError(
                 f"{name} has the shape {list(target.shape)} here, and {list(tensor.shape)} in {stored.name}."
             )
-        assign(target, resized)
+        copy_from_full(target, resized)
 
     if unloaded:
         missing = next(iter(unloaded))

@@ -64,7 +64,7 @@ def _keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 2**27)
 
 
-def set_up(config: RunConfig) -> Machine:
+def configure_machine(config: RunConfig) -> Machine:
     # Both are read when CUDA starts.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if config.deterministic:

@@ -16,7 +16,7 @@ from llm.model.feed_forwards.moe import Experts
 from llm.model.mixers.masks import Mask
 from llm.model.transformer import Block, Transformer
 from llm.objectives.fused_loss import tokens_per_chunk
-from llm.parallel.matrices import ROUND
+from llm.parallel.matrices import MAX_ROUND_ELEMENTS
 
 
 class Memory(NamedTuple):
@@ -89,7 +89,7 @@ class Estimator:
         )
         loss = logits * (size * (1 + need.gpu) if in_place else size + 20) + output * (4 + (size < 4) * size)
         # Muon holds a batch, two iterates and a Gram matrix, in bfloat16 on a GPU.
-        muon_batch = min(need.orthogonalised / (need.shards * split * need.replicas), ROUND)
+        muon_batch = min(need.orthogonalised / (need.shards * split * need.replicas), MAX_ROUND_ELEMENTS)
         updating = 4 * muon_batch * (2 if need.gpu else 4)
 
         earlier = resident if accumulates else 0

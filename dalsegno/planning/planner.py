@@ -13,7 +13,7 @@ import torch
 from dalsegno.config.errors import conflicts_as_user_error
 from dalsegno.config.run import Clock, RunConfig
 from dalsegno.planning.machine import DTYPES
-from dalsegno.planning.sizing import USABLE, Sizing
+from dalsegno.planning.sizing import USABLE, MemoryEstimator
 from llm.config.base import Conflicts
 from llm.config.parallel import ParallelConfig
 from llm.data.dataset import open_dataset
@@ -56,7 +56,7 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
     config = config.model_copy(update={"model": config.model.model_copy(update={"vocab_size": _vocab_size(config)})})
     precision = ("amp_bf16" if cluster.gpu else "fp32") if config.precision == "auto" else config.precision
     compile = cluster.gpu and not config.deterministic if config.compile == "auto" else config.compile
-    sizing, tokens_per_step = Sizing(config, cluster.gpu, DTYPES[precision], compile), _tokens_per_step(config)
+    sizing, tokens_per_step = MemoryEstimator(config, cluster.gpu, DTYPES[precision], compile), _tokens_per_step(config)
     net, steps = sizing.net, Clock(config, tokens_per_step, _steps_per_epoch(config)).total
     flops = net.flops_per_token() * steps * tokens_per_step
     seconds = flops / (mfu * cluster.flops * cluster.count)
@@ -138,7 +138,7 @@ def _layouts(config: RunConfig, cluster: Cluster) -> Iterator[dict[str, Any]]:
         }
 
 
-def _suggest(sizing: Sizing, cluster: Cluster) -> dict[str, Any] | None:
+def _suggest(sizing: MemoryEstimator, cluster: Cluster) -> dict[str, Any] | None:
     """The first layout that fits, as overrides. None if nothing does."""
     config = sizing.config
     for settings in _layouts(config, cluster):

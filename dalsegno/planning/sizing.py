@@ -14,7 +14,7 @@ from llm.optim.groups import describe_parameters
 USABLE = 0.85  # of a device's memory; the rest is for the runtime, communication buffers and the estimate's error
 
 
-class Sizing:
+class MemoryEstimator:
     def __init__(self, config: RunConfig, gpu: bool, dtype: torch.dtype, compile: bool) -> None:
         """The config's vocabulary size must be set."""
         self.config, self.gpu, self.dtype, self.compile = config, gpu, dtype, compile

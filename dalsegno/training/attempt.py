@@ -53,7 +53,7 @@ class Attempt:
         extra_callbacks: Sequence[Callback] = (),
         algorithms: Sequence[Algorithm] = (),
     ) -> None:
-        config, ranks = setup.config, setup.layout.ranks
+        config, ranks = setup.config, setup.parallel_dims.ranks
         self.status = StepStatus()
         own_callbacks = build_custom("callbacks.custom", config.callbacks.custom, Callback)
         own_algorithms = build_custom("algorithms", config.algorithms, Algorithm)
@@ -64,7 +64,7 @@ class Attempt:
         self.folder.claim(check_access=config.save_folder is not None)  # if not, it is a temporary one on rank 0
 
         self.model = setup.build_model()
-        new_optimizer = functools.partial(build_optimizer, config.optimizer, self.model.net, setup.layout)
+        new_optimizer = functools.partial(build_optimizer, config.optimizer, self.model.net, setup.parallel_dims)
         self.optimizer = new_optimizer()
         self.optimizer_state = check_optimizer_state(self.model.net, self.optimizer, new_optimizer, ranks)
         self.weights = EvalWeights(self.model.net, self.optimizer, setup.new_averages())
@@ -148,7 +148,9 @@ class Attempt:
             yield Profiler(config.callbacks.profiler, store, ranks.rank)
         if config.compile_cache and setup.machine.compile:
             cache = open_store(config.compile_cache)
-            yield CompileCache(cache, config.run_name, setup.layout.device, ranks.local_rank == 0, ranks.rank == 0)
+            yield CompileCache(
+                cache, config.run_name, setup.parallel_dims.device, ranks.local_rank == 0, ranks.rank == 0
+            )
         if chosen := config.callbacks.sampling:
             writer, every = (
                 TextGenerator(self.model.net, config.objective, setup.data.tokenizer),

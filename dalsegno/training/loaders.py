@@ -14,7 +14,7 @@ from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.locate import read_starting_model
 from llm.objectives.base import Objective
-from llm.parallel.mesh import Layout
+from llm.parallel.mesh import ParallelDims
 from llm.parallel.ranks import Ranks
 from llm.stores import retry
 
@@ -55,13 +55,15 @@ def open_sources(config: RunConfig, ranks: Ranks) -> tuple[RunConfig, Sources]:
     return config.model_copy(update={"model": config.model.model_copy(update={"vocab_size": size})}), found[0]
 
 
-def build_data(config: RunConfig, sources: Sources, objective: Objective, layout: Layout) -> Data:
+def build_data(config: RunConfig, sources: Sources, objective: Objective, parallel_dims: ParallelDims) -> Data:
     data, length, tokenizer = config.data, config.max_seq_len, sources.tokenizer
     splits = [*sources.train.values(), *sources.validation.values()]
-    reader = ShardReader(splits, data.cache_limit, seconds(config.store_timeout), layout.ranks)
+    reader = ShardReader(splits, data.cache_limit, seconds(config.store_timeout), parallel_dims.ranks)
     collate = Collator(data, length, config.model.vocab_size or 0, *sources.document_delimiters())
     rows = config.global_train_batch_size
-    pipeline = BatchPipeline(data, collate, objective.prepare, rows, layout.data_rank, layout.data_size, layout.device)
+    pipeline = BatchPipeline(
+        data, collate, objective.prepare, rows, parallel_dims.dp_rank, parallel_dims.dp_size, parallel_dims.device
+    )
     train = {name: SequenceDataset(split, reader, length, data.random_window) for name, split in sources.train.items()}
     validation = {
         name: ValidationLoader(

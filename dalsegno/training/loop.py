@@ -38,7 +38,7 @@ def train(config: RunConfig, stop: StopRequest, callbacks: Callable[[], Sequence
     with contextlib.ExitStack() as stack:
         stack.callback(watchdog.stop)
         setup = build_setup(config)
-        ranks = setup.layout.ranks
+        ranks = setup.parallel_dims.ranks
         location = config.save_folder or ranks.on_rank_zero(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
         code, first = None, True
         while code is None:
@@ -46,7 +46,7 @@ def train(config: RunConfig, stop: StopRequest, callbacks: Callable[[], Sequence
             first = False
             if code is None:
                 _free_last_attempt()
-        ranks.gather(None)  # the first exit starts the launcher's countdown, so all leave together
+        ranks.all_gather(None)  # the first exit starts the launcher's countdown, so all leave together
         return code
 
 
@@ -71,7 +71,7 @@ def _run_attempt(
         SIGNAL: lambda: stop.requested_at is not None,
         TIME_LIMIT: lambda: time.time() >= deadline,
     }
-    preemption = Preemption(setup.layout.ranks, reasons, on_step=lambda: setattr(stop, "starting", False))
+    preemption = Preemption(setup.parallel_dims.ranks, reasons, on_step=lambda: setattr(stop, "starting", False))
     attempt = Attempt(setup, location, [*callbacks, watchdog, preemption])
     with contextlib.closing(attempt):
         if attempt.step >= setup.clock.total and not attempt.validation_is_owed and attempt.start.saved:

@@ -21,7 +21,7 @@ from llm.errors import Corrupt, UserError
 from llm.locate import read_stored_model
 from llm.model.transformer import Transformer
 from llm.optim.averages import EvalWeights
-from llm.parallel.plan import initialize
+from llm.parallel.parallelize import init_weights
 
 log = logging.getLogger("dalsegno")
 
@@ -63,7 +63,7 @@ def restore(
         return loader.resume(checkpoints)
     if config.load_path:
         return read_stored_model(config.load_path, loader.start_from, config.load_average, folder.patience)
-    initialize(net, config.seed)
+    init_weights(net, config.seed)
     for buffer in net.buffers():
         dist.broadcast(buffer, src=0)  # spectral filters come from an eigensolver, which machines may round differently
     return StartingPoint()
@@ -102,7 +102,7 @@ class _Loader:
         ranks = self.folder.ranks
         if isinstance(stored, CheckpointModel):
             checkpoint = stored.checkpoint
-            if len(set(ranks.gather(checkpoint.id))) > 1:
+            if len(set(ranks.all_gather(checkpoint.id))) > 1:
                 raise UserError(
                     f"The ranks find different checkpoints in {config.load_path}. Name one checkpoints/step-N."
                 )

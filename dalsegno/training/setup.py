@@ -9,8 +9,8 @@ import torch
 
 from dalsegno.config.errors import conflicts_as_user_error
 from dalsegno.config.run import Clock, RunConfig
-from dalsegno.planning.machine import Machine, set_up
-from dalsegno.planning.sizing import Sizing
+from dalsegno.planning.machine import Machine, configure_machine
+from dalsegno.planning.sizing import MemoryEstimator
 from dalsegno.training.kernel_choice import choose_kernels, describe_kernels
 from dalsegno.training.loaders import Data, build_data, open_sources
 from llm.config.optim import OptimizerConfig
@@ -24,8 +24,8 @@ from llm.objectives.base import Objective
 from llm.objectives.build import build_objective
 from llm.optim.averages import WeightAverage
 from llm.optim.groups import parameter_groups
-from llm.parallel.mesh import Layout, join
-from llm.parallel.plan import parallelize
+from llm.parallel.mesh import ParallelDims, init_distributed
+from llm.parallel.parallelize import parallelize
 from llm.training.composer_model import LanguageModel
 
 log = logging.getLogger("dalsegno")
@@ -35,7 +35,7 @@ log = logging.getLogger("dalsegno")
 class Setup:
     config: RunConfig
     machine: Machine
-    layout: Layout
+    parallel_dims: ParallelDims
     objective: Objective
     data: Data
     clock: Clock
@@ -49,7 +49,7 @@ class Setup:
         recorded = (state or {}).get("microbatch", self.microbatch)
         if self.config.device_train_microbatch_size != "auto" or recorded == self.microbatch:
             return self
-        rows = self.config.global_train_batch_size // self.layout.data_size
+        rows = self.config.global_train_batch_size // self.parallel_dims.dp_size
         if recorded < self.microbatch and rows % recorded == 0:
             return dataclasses.replace(self, microbatch=recorded)
         log.info(f"The microbatch was {recorded} rows, and on this layout it is {self.microbatch}.")
@@ -64,39 +64,48 @@ class Setup:
         with torch.device("meta"):
             net = Transformer(self.config.model, self.config.max_seq_len, self.objective.head_spec)
         if self.config.float8:
-            use_float8(net, self.config.float8, self.layout.device, self.config.parallelism.tensor_degree)
+            use_float8(net, self.config.float8, self.parallel_dims.device, self.config.parallelism.tensor_degree)
         net.kernels = self.kernels
-        parallelize(net, self.layout, self.machine.dtype, self.machine.compile)
+        parallelize(net, self.parallel_dims, self.machine.dtype, self.machine.compile)
         return LanguageModel(net, self.objective, self.machine.dtype, self.config.global_train_batch_size)
 
 
 def build_setup(config: RunConfig) -> Setup:
-    machine = set_up(config)
+    machine = configure_machine(config)
     if config.model.moe:
         # Refuses before any data is touched.
         choose_backend(config.model, machine.device, machine.dtype, config.parallelism.expert_degree)
-    layout = join(config.parallelism, machine.device)
-    config, sources = open_sources(config, layout.ranks)
+    parallel_dims = init_distributed(config.parallelism, machine.device)
+    config, sources = open_sources(config, parallel_dims.ranks)
     objective = build_objective(config.objective, config.model, config.seed)
-    data = build_data(config, sources, objective, layout)
+    data = build_data(config, sources, objective, parallel_dims)
     rows = config.global_train_batch_size
     clock = Clock(config, rows * data.train.tokens_per_sequence, data.train.sequences_per_epoch / rows)
     with conflicts_as_user_error():
         config.phases(clock)
     rate, origin = peak_flops(machine.device, machine.dtype)
-    microbatch = _microbatch(config, machine, layout)
-    kernels = layout.ranks.on_rank_zero(lambda: choose_kernels(config, machine, microbatch))
+    microbatch = _microbatch(config, machine, parallel_dims)
+    kernels = parallel_dims.ranks.on_rank_zero(lambda: choose_kernels(config, machine, microbatch))
     return Setup(
-        config, machine, layout, objective, data, clock, layout.ranks.sum([rate])[0], origin, microbatch, kernels
+        config,
+        machine,
+        parallel_dims,
+        objective,
+        data,
+        clock,
+        parallel_dims.ranks.sum([rate])[0],
+        origin,
+        microbatch,
+        kernels,
     )
 
 
-def _microbatch(config: RunConfig, machine: Machine, layout: Layout) -> int:
-    rows, wanted = config.global_train_batch_size // layout.data_size, config.device_train_microbatch_size
+def _microbatch(config: RunConfig, machine: Machine, parallel_dims: ParallelDims) -> int:
+    rows, wanted = config.global_train_batch_size // parallel_dims.dp_size, config.device_train_microbatch_size
     if wanted != "auto":
         return min(wanted or rows, rows)
-    capacity, (replicas, shards, _) = min(layout.ranks.gather(machine.memory)), layout.mesh.shape
-    sizing = Sizing(config, machine.device.type == "cuda", machine.dtype, machine.compile)
+    capacity, (replicas, shards, _) = min(parallel_dims.ranks.all_gather(machine.memory)), parallel_dims.mesh.shape
+    sizing = MemoryEstimator(config, machine.device.type == "cuda", machine.dtype, machine.compile)
     if fitting := sizing.microbatch(config.parallelism, replicas, shards, capacity):
         return fitting
     need = sizing.memory(config.parallelism, replicas, shards, 1).total
@@ -122,7 +131,7 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
     ]
     lines = [
         ("model", f"{net.parameter_count():,} parameters{active}; {size}"),
-        ("layout", ", ".join(filter(None, [setup.layout.describe(), machine.precision, *how]))),
+        ("layout", ", ".join(filter(None, [setup.parallel_dims.describe(), machine.precision, *how]))),
         ("batch", f"{rows} rows of {config.max_seq_len} tokens, {setup.microbatch} at a time on each rank"),
         ("duration", f"{clock.total:,} steps, {tokens:,.0f} tokens ({tokens / count:.1f} a parameter)"),
         ("optimizer", _rates(config.optimizer, net)),

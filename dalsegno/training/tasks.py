@@ -11,7 +11,7 @@ from llm.errors import UserError
 from llm.eval.items import Item, read_items
 from llm.eval.multiple_choice import MultipleChoiceTask
 from llm.optim.averages import EvalWeights
-from llm.parallel.mesh import Layout
+from llm.parallel.mesh import ParallelDims
 from llm.stores import retry
 from llm.training.composer_model import LanguageModel
 
@@ -33,16 +33,18 @@ def task_callbacks(setup: Setup, model: LanguageModel, weights: EvalWeights) -> 
 
     tasks = {}
     for name, task_config in config.eval_tasks.items():
-        tasks[name] = _load_task(task_config, setup.data.tokenizer, setup.layout, seconds(config.store_timeout))
+        tasks[name] = _load_task(task_config, setup.data.tokenizer, setup.parallel_dims, seconds(config.store_timeout))
     batch_tokens = setup.microbatch * config.max_seq_len
     return [Tasks(tasks, model, weights, batch_tokens, is_due)]
 
 
-def _load_task(config: TaskConfig, tokenizer: Tokenizer, layout: Layout, store_timeout: float) -> MultipleChoiceTask:
+def _load_task(
+    config: TaskConfig, tokenizer: Tokenizer, parallel_dims: ParallelDims, store_timeout: float
+) -> MultipleChoiceTask:
     """Read the items on rank 0, and divide them among all ranks."""
 
     def read_with_retries() -> list[Item]:
         return retry(lambda: read_items(config), store_timeout)
 
-    items = layout.ranks.on_rank_zero(read_with_retries)
-    return MultipleChoiceTask(items, config.convention, tokenizer, layout)
+    items = parallel_dims.ranks.on_rank_zero(read_with_retries)
+    return MultipleChoiceTask(items, config.convention, tokenizer, parallel_dims)

@@ -27,7 +27,7 @@ from llm import compat
 from llm.objectives.base import Batch
 from llm.optim.averages import EvalWeights
 from llm.optim.schedules import lr_multiplier
-from llm.parallel.mesh import Layout
+from llm.parallel.mesh import ParallelDims
 from llm.training.composer_model import LanguageModel, split_batch
 from llm.training.step import StepStatus
 
@@ -73,25 +73,31 @@ class PlacedCPU(DeviceCPU):
 
 def core_callbacks(setup: Setup, model: LanguageModel, weights: EvalWeights, status: StepStatus) -> list[Callback]:
     """In the order in which they must run."""
-    config, layout, chosen = setup.config, setup.layout, setup.config.callbacks
+    config, parallel_dims, chosen = setup.config, setup.parallel_dims, setup.config.callbacks
     byte_lengths = torch.zeros(model.net.vocab_size, dtype=torch.int64)
     byte_lengths[: setup.data.tokenizer.vocab_size] = torch.from_numpy(setup.data.tokenizer.byte_lengths())
     callbacks = [
-        StepSeed(config.seed, layout.ranks.rank),
+        StepSeed(config.seed, parallel_dims.ranks.rank),
         DeferredSync(model.net) if config.parallelism.defer_gradient_sync else None,
-        Stability(model.net, chosen.stability.batch_interval, status, layout.ranks) if chosen.stability else None,
+        Stability(model.net, chosen.stability.batch_interval, status, parallel_dims.ranks)
+        if chosen.stability
+        else None,
         LoadBalancing(model.net, chosen.load_balancing, status, config.parallelism.tensor_degree)
         if config.model.moe
         else None,
         Gradients(status, config.optimizer.clip_norm),
         LossScaler(status) if setup.machine.precision == "amp_fp16" else None,
         NanGuard(chosen.nan_guard, status) if chosen.nan_guard else None,
-        Validation(status, layout, byte_lengths.to(layout.device)),
-        Averaging(weights, model, status, layout.ranks),
+        Validation(status, parallel_dims, byte_lengths.to(parallel_dims.device)),
+        Averaging(weights, model, status, parallel_dims.ranks),
         GarbageCollection(chosen.garbage_collection.batch_interval) if chosen.garbage_collection else None,
-        StepSplit(model.net, weights.optimizer, layout, status),
+        StepSplit(model.net, weights.optimizer, parallel_dims, status),
         Throughput(
-            status, model.net.flops_per_token(), setup.peak_flops, setup.data.train.sequences_per_epoch, layout.device
+            status,
+            model.net.flops_per_token(),
+            setup.peak_flops,
+            setup.data.train.sequences_per_epoch,
+            parallel_dims.device,
         ),
     ]
     return [callback for callback in callbacks if callback is not None]
@@ -113,7 +119,7 @@ def assemble(
     algorithms: Sequence[Algorithm],
     step: int,
 ) -> Trainer:
-    config, layout, total, optimizer = setup.config, setup.layout, setup.clock.total, weights.optimizer
+    config, parallel_dims, total, optimizer = setup.config, setup.parallel_dims, setup.clock.total, weights.optimizer
     warmup, decay = config.phases(setup.clock)
     # A torch scheduler, since Composer's own kind reads the step count before it has advanced.
     scheduler = torch.optim.lr_scheduler.LambdaLR(
@@ -121,7 +127,7 @@ def assemble(
     )
 
     def add_totals(batch: Batch) -> Batch:
-        totals = layout.sum(list(batch["counts"].values()))
+        totals = parallel_dims.dp_sum(list(batch["counts"].values()))
         return batch | {"totals": {name: int(value) for name, value in zip(batch["counts"], totals, strict=True)}}
 
     def is_due(state: State, event: Event) -> bool:
@@ -133,7 +139,7 @@ def assemble(
     evaluators = [
         Evaluator(
             label=name,
-            dataloader=_spec(loader, layout),
+            dataloader=_spec(loader, parallel_dims),
             eval_interval=is_due,
             device_eval_microbatch_size=setup.microbatch,
         )
@@ -141,7 +147,7 @@ def assemble(
     ]
     compat.skip_cpu_survey()
     compat.keep_compile_cache()
-    gpu = layout.device.type == "cuda"
+    gpu = parallel_dims.device.type == "cuda"
     with contextlib.nullcontext() if algorithms else compat.without_algorithm_passes():
         trainer = Trainer(
             run_name=config.run_name,
@@ -150,7 +156,7 @@ def assemble(
             optimizers=optimizer,
             schedulers=scheduler,
             step_schedulers_every_batch=True,
-            train_dataloader=_spec(setup.data.train, layout, batch_transforms=add_totals),
+            train_dataloader=_spec(setup.data.train, parallel_dims, batch_transforms=add_totals),
             spin_dataloaders=False,
             eval_dataloader=evaluators or None,
             max_duration=f"{total}ba",
@@ -158,20 +164,23 @@ def assemble(
             device=PlacedGPU() if gpu else PlacedCPU(),
             # Composer refuses 16 bits on a CPU, and its float16 scaler knows nothing of shards or of the NaN guard.
             precision="amp_bf16" if gpu and setup.machine.precision == "amp_bf16" else "fp32",
-            algorithms=[*algorithms, *[FixedBuckets()] * (not layout.sharded and layout.ranks.world > 2)],
+            algorithms=[
+                *algorithms,
+                *[FixedBuckets()] * (not parallel_dims.fsdp_enabled and parallel_dims.ranks.world_size > 2),
+            ],
             ddp_sync_strategy="single_auto_sync",
             callbacks=[callback for callback in callbacks if not isinstance(callback, LoggerDestination)],
             loggers=[*loggers, *(callback for callback in callbacks if isinstance(callback, LoggerDestination))],
             progress_bar=False,
         )
-    compat.remove_composer_waits(trainer, layout.ranks)
+    compat.remove_composer_waits(trainer, parallel_dims.ranks)
     compat.skip_ddp_timings(trainer.state.model)
     return trainer
 
 
-def _spec(loader: Any, layout: Layout, **options: Any) -> DataSpec:
+def _spec(loader: Any, parallel_dims: ParallelDims, **options: Any) -> DataSpec:
     """Composer adds up whole batches over all ranks, and weights microbatches on each."""
-    counts = layout.counts_its_rows
+    counts = parallel_dims.is_tp_rank_zero
     return DataSpec(
         loader,
         split_batch=split_batch,

@@ -61,7 +61,7 @@ class RunFolder:
         if not self.remote:
             self.ranks.on_rank_zero(self._lock_run_folder)
         self.run_id = self._request(self._read_or_create_run_id)
-        self._attempt_record = self.ranks.on_rank_zero(lambda: _new_attempt_record(self.ranks.world))
+        self._attempt_record = self.ranks.on_rank_zero(lambda: _new_attempt_record(self.ranks.world_size))
         self.attempt = self._request(self._take_attempt_number)
         if check_access:
             self.ranks.on_every_rank(self._check_access)

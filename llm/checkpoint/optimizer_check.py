@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from llm.checkpoint.optimizer import OptimizerState
 from llm.checkpoint.optimizer_values import fingerprint
 from llm.errors import UserError
-from llm.parallel.local import local, offsets
 from llm.parallel.ranks import Ranks
+from llm.parallel.shards import local_shard, shard_offsets
 from llm.seeds import derive_seed
 
 TRIAL_STEPS = 2  # some optimizers only initialize in their first
@@ -41,8 +41,8 @@ def check_optimizer_state(
 
 def _fill_randomly(tensor: Tensor, *seed_parts: object) -> None:
     """As in training, different shards get different values, and replicas of a shard get the same."""
-    shard = local(tensor)
-    generator = torch.Generator().manual_seed(derive_seed(*seed_parts, offsets(tensor)))
+    shard = local_shard(tensor)
+    generator = torch.Generator().manual_seed(derive_seed(*seed_parts, shard_offsets(tensor)))
     shard.copy_(0.02 * torch.randn(shard.shape, generator=generator))
 
 
@@ -77,7 +77,7 @@ def _replicated_values(trial: OptimizerState) -> dict[str, Any]:
     """All of the state that a checkpoint takes from one rank only, in a form that ranks can compare."""
     document, encoder = trial.encode()
     for name, tensor in encoder.tensors.items():
-        if not local(tensor).isfinite().all():
+        if not local_shard(tensor).isfinite().all():
             raise trial.refusal(f"{name} is not finite, and such a tensor is never saved. Use a Python float.")
     values = dict(encoder.replicated)
     values |= {f"optimizer/{name}": state for name, state in document.pop("state").items()}

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from llm.checkpoint.reader import Checkpoint
 from llm.checkpoint.tensors import SAFETENSORS_DTYPES, dtype_name, load_tensors
-from llm.parallel.local import local
+from llm.parallel.shards import local_shard
 from llm.stores.base import checksum
 
 # An optimizer may refer to these, but they are not its state.
@@ -67,7 +67,7 @@ class ValueEncoder:
         return [key, self.encode(value, f"{name}/{key}", parameter)]
 
     def _encode_tensor(self, tensor: Tensor, name: str, parameter: Tensor | None) -> dict[str, Any]:
-        values = local(tensor)
+        values = local_shard(tensor)
         if isinstance(tensor, nn.Parameter):
             raise UnsavableValue(f"{name} is a Parameter. Keep a detached clone of it.")
         if type(values) is not Tensor or values.layout != torch.strided or values.dtype not in SAFETENSORS_DTYPES:
@@ -160,7 +160,7 @@ def fingerprint(value: Any, _parents: tuple[int, ...] = ()) -> Any:
         return id(value)
     parents = (*_parents, id(value))
     if isinstance(value, Tensor):
-        data = local(value).to_dense().cpu().contiguous().reshape(-1).view(torch.uint8)
+        data = local_shard(value).to_dense().cpu().contiguous().reshape(-1).view(torch.uint8)
         return (value.dtype, tuple(value.shape), checksum(data.numpy().tobytes()))
     if isinstance(value, torch.Generator):
         return fingerprint(value.get_state())

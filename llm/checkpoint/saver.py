@@ -62,7 +62,7 @@ class Saver:
 
     def reserve(self, tensors: dict[str, Tensor]) -> None:
         """Allocate the host buffers ahead of the first save, which would otherwise wait for every page fault."""
-        shards = shards_to_write(tensors, self.ranks.world, self.ranks.rank)
+        shards = shards_to_write(tensors, self.ranks.world_size, self.ranks.rank)
         self._pending = self._pool.submit(self._allocate_host_buffers, shards)
 
     def save(self, tensors: dict[str, Tensor], small_files: SmallFiles, manifest: Manifest, last: bool = False) -> None:
@@ -71,7 +71,7 @@ class Saver:
         With `last`, the tensors will not change again, so those already in host memory are not copied.
         """
         self.wait()
-        shards = shards_to_write(tensors, self.ranks.world, self.ranks.rank)
+        shards = shards_to_write(tensors, self.ranks.world_size, self.ranks.rank)
         to_copy = {name: shard for name, shard in shards.items() if not (last and shard.values.is_cpu)}
         shards |= self._copy_to_host(to_copy)
         self._pending = self._pool.submit(self._write, shards, small_files, manifest, last)
@@ -137,7 +137,7 @@ class Saver:
         """Write all files but the manifest, and return the manifest that lists them."""
         rank_files = _RankFiles(records={}, indexes=[])
         self.ranks.on_every_rank(lambda: self._write_shards(shards, manifest.id, rank_files))
-        all_rank_files = self.ranks.collect(rank_files)
+        all_rank_files = self.ranks.gather_to_rank_zero(rank_files)
         records = self.ranks.on_rank_zero(lambda: self._write_small_files(small_files, manifest.id, all_rank_files))
         return dataclasses.replace(manifest, files=records)
 

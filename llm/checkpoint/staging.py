@@ -54,7 +54,7 @@ class UploadRecovery:
             _commit_complete([upload for uploads in uploads_by_rank for upload in uploads], commit)
             for folder in folders:
                 shutil.rmtree(folder, ignore_errors=True)
-        self.ranks.gather(None)  # a barrier, so that no rank locks its new staging folder while this goes on
+        self.ranks.all_gather(None)  # a barrier, so that no rank locks its new staging folder while this goes on
 
     def _lock_abandoned_folders(self, locks: contextlib.ExitStack) -> list[Path]:
         """On each node's first rank: lock and return the staging folders that no running job has locked."""

@@ -28,7 +28,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from llm.checkpoint.reader import Checkpoint
 from llm.errors import Corrupt, UserError
-from llm.parallel.local import copies, local, offsets
+from llm.parallel.shards import local_shard, shard_offsets, shard_replicas
 from llm.stores.base import FileDigest
 from llm.stores.local import atomic_write
 
@@ -66,12 +66,12 @@ def shards_to_write(tensors: dict[str, Tensor], world_size: int, rank: int) -> d
     """The shards that this rank writes. Ranks that hold replicas of the same shards take turns."""
     shards = {}
     for turn, (name, tensor) in enumerate(sorted(tensors.items())):
-        replica_count, replica_index = copies(tensor, world_size, rank)
+        replica_count, replica_index = shard_replicas(tensor, world_size, rank)
         if turn % replica_count != replica_index:
             continue
-        values = local(tensor)
+        values = local_shard(tensor)
         if values.numel() > 0:
-            shards[name] = TensorShard(values, tuple(tensor.shape), offsets(tensor))
+            shards[name] = TensorShard(values, tuple(tensor.shape), shard_offsets(tensor))
     return shards
 
 

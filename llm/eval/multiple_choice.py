@@ -10,7 +10,7 @@ from llm.errors import UserError
 from llm.eval.items import Item
 from llm.eval.likelihood import Request, score_continuations
 from llm.model.transformer import Transformer
-from llm.parallel.mesh import Layout
+from llm.parallel.mesh import ParallelDims
 
 
 class MultipleChoiceTask:
@@ -19,23 +19,25 @@ class MultipleChoiceTask:
     The constructor and every method use collectives, so all ranks must call them together.
     """
 
-    def __init__(self, items: Sequence[Item], convention: Convention, tokenizer: Tokenizer, layout: Layout) -> None:
+    def __init__(
+        self, items: Sequence[Item], convention: Convention, tokenizer: Tokenizer, parallel_dims: ParallelDims
+    ) -> None:
         self.convention = convention
-        self.layout = layout
+        self.parallel_dims = parallel_dims
         self.total_items = len(items)
-        self.local_items = items[layout.data_rank :: layout.data_size]
+        self.local_items = items[parallel_dims.dp_rank :: parallel_dims.dp_size]
         self.requests: list[list[Request]] = []  # for each local item, one for each choice
 
         def tokenize_items() -> None:
             self.requests = [_tokenize_item(item, convention, tokenizer) for item in self.local_items]
 
-        layout.ranks.on_every_rank(tokenize_items)  # so that an error on one rank is raised on all
+        parallel_dims.ranks.on_every_rank(tokenize_items)  # so that an error on one rank is raised on all
 
     def ending_nll(self, net: Transformer, batch_tokens: int) -> list[list[float]]:
         """Return the negative log-likelihood of each choice of each of this rank's items."""
 
         def max_over_ranks(num_batches: int) -> int:
-            return max(self.layout.ranks.gather(num_batches))
+            return max(self.parallel_dims.ranks.all_gather(num_batches))
 
         all_requests = list(itertools.chain.from_iterable(self.requests))
         scores = iter(score_continuations(net, all_requests, batch_tokens, sync_num_batches=max_over_ranks))
@@ -55,7 +57,7 @@ class MultipleChoiceTask:
             if longest > max_seq_len + 1:  # the last token is only a target
                 shortened += 1
 
-        totals = self.layout.sum([len(self.local_items), correct, correct_normalized, shortened])
+        totals = self.parallel_dims.dp_sum([len(self.local_items), correct, correct_normalized, shortened])
         num_items, correct, correct_normalized, shortened = map(int, totals)
         return {
             "items": num_items,
@@ -68,8 +70,8 @@ class MultipleChoiceTask:
 
     def gather_nll(self, ending_nll: list[list[float]]) -> list[list[float]]:
         """Gather every rank's `ending_nll`, in the order of the task's file."""
-        by_rank = dict(self.layout.ranks.gather((self.layout.data_rank, ending_nll)))
-        num_ranks = self.layout.data_size
+        by_rank = dict(self.parallel_dims.ranks.all_gather((self.parallel_dims.dp_rank, ending_nll)))
+        num_ranks = self.parallel_dims.dp_size
         return [by_rank[index % num_ranks][index // num_ranks] for index in range(self.total_items)]
 
     def _normalize_by_length(self, nlls: list[float], item: Item, requests: list[Request]) -> list[float]:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from llm.config.callbacks import AverageConfig
 from llm.optim.schedule_free import ScheduleFree
-from llm.parallel.local import local
-from llm.parallel.plan import reshard
+from llm.parallel.parallelize import reshard
+from llm.parallel.shards import local_shard
 
 
 @dataclass
@@ -49,8 +49,8 @@ class EvalWeights:
     def update_average(self, average: WeightAverage) -> None:
         share = average.share_of_next()
         for name, value in self.live_weights():
-            own = local(average.values[name])
-            own.lerp_(local(value).to(own.device), share)
+            own = local_shard(average.values[name])
+            own.lerp_(local_shard(value).to(own.device), share)
         average.updates += 1
 
     def swap_in(self, average: str | None) -> None:
@@ -78,7 +78,7 @@ class EvalWeights:
         """Exchanging contents takes no second copy of the model, and undoes itself exactly."""
         self._swapped = values
         for name, value in values.items():
-            own, other = local(self.net.get_parameter(name)), local(value)
+            own, other = local_shard(self.net.get_parameter(name)), local_shard(value)
             held = own.clone()
             own.copy_(other)
             other.copy_(held)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from llm.config.optim import MuonConfig
 from llm.optim.groups import ParameterInfo
-from llm.parallel.local import local
-from llm.parallel.matrices import MatrixWork
-from llm.parallel.mesh import Layout
+from llm.parallel.matrices import ShardedMatrixMap
+from llm.parallel.mesh import ParallelDims
+from llm.parallel.shards import local_shard
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
@@ -37,7 +37,7 @@ class Muon(torch.optim.Optimizer):
         groups: list[dict[str, Any]],
         config: MuonConfig,
         members: list[ParameterInfo],
-        layout: Layout | None = None,
+        parallel_dims: ParallelDims | None = None,
     ) -> None:
         super().__init__(groups, {})
         self.config = config
@@ -48,9 +48,9 @@ class Muon(torch.optim.Optimizer):
 
         group_of = {parameter: group for group in self.param_groups for parameter in group["params"]}
         self._hidden = [(member, group_of[member.parameter]) for member in members if member.role == "hidden"]
-        device = layout.device if layout else members[0].parameter.device
+        device = parallel_dims.device if parallel_dims else members[0].parameter.device
         self._dtype = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float32
-        self._work = MatrixWork([(member.parameter, member.rows) for member, _ in self._hidden], layout)
+        self._work = ShardedMatrixMap([(member.parameter, member.rows) for member, _ in self._hidden], parallel_dims)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         loss = None if closure is None else closure()
@@ -65,10 +65,10 @@ class Muon(torch.optim.Optimizer):
         for parameter in parameters:
             if "momentum" not in self.state[parameter]:
                 self.state[parameter]["momentum"] = torch.zeros_like(parameter)
-        values = [local(p) for p in parameters]
-        momenta = [local(self.state[p]["momentum"]) for p in parameters]
+        values = [local_shard(p) for p in parameters]
+        momenta = [local_shard(self.state[p]["momentum"]) for p in parameters]
         # A frozen matrix takes part, since the ranks' shares of the work are fixed, and is left as it is.
-        grads = [torch.zeros_like(local(p)) if p.grad is None else local(p.grad) for p in parameters]
+        grads = [torch.zeros_like(local_shard(p)) if p.grad is None else local_shard(p.grad) for p in parameters]
         torch._foreach_lerp_(momenta, grads, 1 - self.config.momentum)
         self._decay_hidden()
 
@@ -87,7 +87,7 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             if group["role"] != "hidden" or not group["weight_decay"]:
                 continue
-            values = [local(parameter) for parameter in group["params"] if parameter.grad is not None]
+            values = [local_shard(parameter) for parameter in group["params"] if parameter.grad is not None]
             if values:
                 torch._foreach_mul_(values, 1 - group["lr"] * group["weight_decay"])
 

@@ -16,9 +16,9 @@ _DEAR = ("scaled_dot_product", "flex_attention", "varlen_attn", "dalsegno.convol
 _ROUTING = ("aten.topk.", "aten.sort.")
 
 
-def tune(block: Any, recompute: str, compile: bool, split: bool) -> None:
+def compile_and_checkpoint(block: Any, recompute: str, compile: bool, tensor_parallel: bool) -> None:
     """Replace the block's `forward`, so that parameter names stay and FSDP's hooks stay out of the compiled graph."""
-    if recompute == "none" and not (compile or split):
+    if recompute == "none" and not (compile or tensor_parallel):
         return
     plain: Forward = block.forward
     training, width = plain, len(block.mixer_norm.weight)
@@ -31,7 +31,7 @@ def tune(block: Any, recompute: str, compile: bool, split: bool) -> None:
             )
         else:
             training = torch.compile(plain, dynamic=False)
-    if split:
+    if tensor_parallel:
         training, plain = with_local_parameters(training, [block]), with_local_parameters(plain, [block])
     if recompute == "full":
         # Outside the compiled graph: inside, one break, as at an exchange of tokens, would undo the compilation.

@@ -14,10 +14,10 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from llm.model.feed_forwards.backends import Backend, ExpertWeights, megablocks_experts
 from llm.model.feed_forwards.dispatch import Sorting, combine, dispatch, sort_by_expert
 from llm.model.feed_forwards.moe import Experts
-from llm.parallel.axis import ScaleGradient
+from llm.parallel.collectives import ScaleGradient
 
 
-def spread_experts(experts: Experts, mesh: DeviceMesh, tensor_degree: int, compile: bool) -> None:
+def apply_expert_parallel(experts: Experts, mesh: DeviceMesh, tensor_degree: int, compile: bool) -> None:
     """Shard the experts over the mesh, and wrap their back end in the exchange of tokens."""
     # The experts see the tokens of the whole group, and FSDP averages only over their other holders. Among those,
     # tensor-parallel ranks hold parts of the same sequences, and should have been summed.

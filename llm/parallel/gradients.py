@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from llm.parallel.local import copies, local
+from llm.parallel.shards import local_shard, shard_replicas
 
 
-def squared_norm_share(tensors: Sequence[Tensor], world: int, rank: int) -> Tensor:
+def local_squared_norm(tensors: Sequence[Tensor], world: int, rank: int) -> Tensor:
     """This rank's term of the squared norm: summed over all ranks, each element counts once."""
     by_copies: dict[int, list[Tensor]] = {}
     for tensor in tensors:
-        by_copies.setdefault(copies(tensor, world, rank)[0], []).append(local(tensor))
+        by_copies.setdefault(shard_replicas(tensor, world, rank)[0], []).append(local_shard(tensor))
     return torch.stack([_squared_norm(parts) / count for count, parts in by_copies.items()]).sum()
 
 

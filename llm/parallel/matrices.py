@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from llm.parallel.local import local, offsets
-from llm.parallel.mesh import Layout
+from llm.parallel.mesh import ParallelDims
+from llm.parallel.shards import local_shard, shard_offsets
 
-ROUND = 2**26  # the most elements that a rank works on in one round, unless a single matrix is larger
+MAX_ROUND_ELEMENTS = 2**26  # the most elements that a rank works on in one round, unless a single matrix is larger
 
 Work = Callable[[Tensor], Tensor]
 Read = Callable[[int, slice], Tensor]
@@ -69,18 +69,22 @@ class _Route(NamedTuple):
     piece: _Piece
 
 
-class MatrixWork:
+class ShardedMatrixMap:
     """A fixed plan for applying a function to every matrix of some sharded or replicated tensors."""
 
-    def __init__(self, stacks: list[tuple[Tensor, int]], layout: Layout | None) -> None:
+    def __init__(self, stacks: list[tuple[Tensor, int]], parallel_dims: ParallelDims | None) -> None:
         """Each tensor [N·rows, columns] comes with the rows of one of its matrices."""
-        self.layout = layout
-        self.device = layout.device if layout else stacks[0][0].device
-        self.replicas = layout.mesh["replicate"].size() if layout else 1
-        own = [(*offsets(tensor), *local(tensor).shape) for tensor, _ in stacks]
-        blocks = layout.ranks.gather(own)[: layout.ranks.world // self.replicas] if layout else [own]
+        self.parallel_dims = parallel_dims
+        self.device = parallel_dims.device if parallel_dims else stacks[0][0].device
+        self.replicas = parallel_dims.mesh["replicate"].size() if parallel_dims else 1
+        own = [(*shard_offsets(tensor), *local_shard(tensor).shape) for tensor, _ in stacks]
+        blocks = (
+            parallel_dims.ranks.all_gather(own)[: parallel_dims.ranks.world_size // self.replicas]
+            if parallel_dims
+            else [own]
+        )
         self.size = len(blocks)
-        self.replica, self.place = divmod(layout.ranks.rank if layout else 0, self.size)
+        self.replica, self.place = divmod(parallel_dims.ranks.rank if parallel_dims else 0, self.size)
         jobs: list[_Job] = []
         for index, (tensor, rows) in enumerate(stacks):
             jobs.extend(_cut(index, tensor.shape[1], rows, [held[index] for held in blocks]))
@@ -96,10 +100,10 @@ class MatrixWork:
 
         def fits(job: _Job, rank: tuple[int, int], number: int) -> bool:
             taken = rank_elements[number, rank]
-            if taken and taken + job.size > ROUND:
+            if taken and taken + job.size > MAX_ROUND_ELEMENTS:
                 return False
             # A rank also receives its pieces of what the other replicas have done.
-            return round_elements[number] < 4 * ROUND * self.size
+            return round_elements[number] < 4 * MAX_ROUND_ELEMENTS * self.size
 
         for job in sorted(jobs, key=lambda job: (job.cost, job.shape), reverse=True):
             whole_at = {piece.holder for piece in job.pieces if piece.size == job.size}
@@ -124,12 +128,12 @@ class MatrixWork:
     def _run_round(self, jobs: list[_Job], work: Work, read: Read, write: Write, dtype: torch.dtype) -> None:
         results = self._run_in_replica([job for job in jobs if job.replica == self.replica], work, read, dtype)
         held = [piece for job in jobs for piece in job.pieces if piece.holder == self.place]
-        if self.layout and self.replicas > 1:
+        if self.parallel_dims and self.replicas > 1:
             flat = torch.zeros(sum(piece.size for piece in held), dtype=dtype, device=self.device)
             views = {piece.key: view for piece, view in zip(held, _views(flat, held), strict=True)}
             _copy([views[key] for key in results], list(results.values()))
             results = views
-            dist.all_reduce(flat, group=self.layout.mesh["replicate"].get_group())
+            dist.all_reduce(flat, group=self.parallel_dims.mesh["replicate"].get_group())
         for piece in held:
             write(piece.tensor, piece.local_rows, results[piece.key])
 
@@ -160,14 +164,14 @@ class MatrixWork:
     def _exchange(
         self, pieces: list[Tensor], going: list[_Route], coming: list[_Route], dtype: torch.dtype
     ) -> list[Tensor]:
-        if self.layout is None or self.size == 1:
+        if self.parallel_dims is None or self.size == 1:
             return pieces
         sent = self._elements_by_peer(going)
         received = self._elements_by_peer(coming)
         outgoing = torch.empty(sum(sent), dtype=dtype, device=self.device)
         _copy(_views(outgoing, [route.piece for route in going]), pieces)
         arrived = torch.empty(sum(received), dtype=dtype, device=self.device)
-        dist.all_to_all_single(arrived, outgoing, received, sent, group=self.layout.replica_group)
+        dist.all_to_all_single(arrived, outgoing, received, sent, group=self.parallel_dims.replica_group)
         return _views(arrived, [route.piece for route in coming])
 
     def _elements_by_peer(self, routes: list[_Route]) -> list[int]:
@@ -208,7 +212,7 @@ def _cut(tensor: int, columns: int, rows: int, blocks: list[tuple[int, ...]]) ->
     """Cut a stack of matrices into jobs. `blocks` holds each rank's first row, first column, rows and columns."""
     edges = {edge for top, _, height, _ in blocks if height for edge in (top, top + height)}
     cuts = {edge // rows * rows for edge in edges} | {math.ceil(edge / rows) * rows for edge in edges}
-    most_rows = max(ROUND // (rows * columns), 1) * rows
+    most_rows = max(MAX_ROUND_ELEMENTS // (rows * columns), 1) * rows
     for first, end in itertools.pairwise(sorted(cuts)):
         for start in range(first, end, most_rows):
             stop = min(start + most_rows, end)

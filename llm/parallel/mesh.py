@@ -15,7 +15,7 @@ from llm.parallel.ranks import NO_TIMEOUT, Ranks
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelDims:
     config: ParallelConfig
     device: torch.device
     ranks: Ranks
@@ -24,29 +24,29 @@ class Layout:
     replica_group: dist.ProcessGroup | None  # the ranks that hold one copy of the model between them
 
     @property
-    def data_size(self) -> int:
+    def dp_size(self) -> int:
         """How many ranks see different rows."""
-        return self.ranks.world // self.config.tensor_degree
+        return self.ranks.world_size // self.config.tensor_degree
 
     @property
-    def data_rank(self) -> int:
+    def dp_rank(self) -> int:
         return self.ranks.rank // self.config.tensor_degree
 
     @property
-    def counts_its_rows(self) -> bool:
+    def is_tp_rank_zero(self) -> bool:
         """True on one of the ranks that share their rows."""
         return self.ranks.rank % self.config.tensor_degree == 0
 
     @property
-    def sharded(self) -> bool:
+    def fsdp_enabled(self) -> bool:
         return self.config.strategy != "ddp"
 
-    def sum(self, values: Sequence[float]) -> list[float]:
+    def dp_sum(self, values: Sequence[float]) -> list[float]:
         """Over the ranks that see different rows. Those that share their rows must give the same values."""
-        return self.ranks.sum([value if self.counts_its_rows else 0 for value in values])
+        return self.ranks.sum([value if self.is_tp_rank_zero else 0 for value in values])
 
     def describe(self) -> str:
-        world, (replicas, shards, _) = self.ranks.world, self.mesh.shape
+        world, (replicas, shards, _) = self.ranks.world_size, self.mesh.shape
         hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         how = {"ddp": "DDP" if world > 1 else "", "fsdp": "FSDP", "hybrid": f"{replicas} replicas of {shards} shards"}
         degrees = {"layers": self.config.tensor_degree, "experts": self.config.expert_degree}
@@ -54,7 +54,7 @@ class Layout:
         return ", ".join(filter(None, [f"{world} x {hardware}", how[self.config.strategy], *splits]))
 
 
-def join(config: ParallelConfig, device: torch.device) -> Layout:
+def init_distributed(config: ParallelConfig, device: torch.device) -> ParallelDims:
     """Meet the other ranks, as the launcher's environment describes them."""
     world = int(os.environ.get("WORLD_SIZE", 1))
     if world == 1:  # perhaps with no launcher; Composer and Streaming read these once torch.distributed is up
@@ -63,7 +63,7 @@ def join(config: ParallelConfig, device: torch.device) -> Layout:
     if not dist.is_initialized():
         _init_process_group(device, world)
     replicas, shards = config.degrees(world, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
-    return arrange(config, device, replicas, shards, Ranks())
+    return build_meshes(config, device, replicas, shards, Ranks())
 
 
 def _init_process_group(device: torch.device, world: int) -> None:
@@ -78,7 +78,9 @@ def _init_process_group(device: torch.device, world: int) -> None:
         dist.init_process_group("gloo", **options)
 
 
-def arrange(config: ParallelConfig, device: torch.device, replicas: int, shards: int, ranks: Ranks) -> Layout:
+def build_meshes(
+    config: ParallelConfig, device: torch.device, replicas: int, shards: int, ranks: Ranks
+) -> ParallelDims:
     tensor, experts = config.tensor_degree, config.expert_degree
     mesh = init_device_mesh(device.type, (replicas, shards, tensor), mesh_dim_names=("replicate", "shard", "tensor"))
     groups, expert_mesh, replica_group = mesh.get_all_groups(), None, mesh["shard"].get_group()
@@ -90,4 +92,4 @@ def arrange(config: ParallelConfig, device: torch.device, replicas: int, shards:
         replica_group = init_device_mesh(device.type, (replicas, shards * tensor)).get_group(1)
     for group in [*groups, replica_group]:
         dist.distributed_c10d._set_pg_timeout(NO_TIMEOUT, group)  # a mesh's groups do not inherit it
-    return Layout(config, device, ranks, mesh, expert_mesh, replica_group)
+    return ParallelDims(config, device, ranks, mesh, expert_mesh, replica_group)

@@ -19,27 +19,27 @@ class Ranks:
     """All ranks of the job, over a group of their own: each thread that talks to other ranks needs one."""
 
     def __init__(self) -> None:
-        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self._group: Any = dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if self.world > 1 else None
+        self._group: Any = dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if self.world_size > 1 else None
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        values: list[Any] = [value] * self.world
-        if self.world > 1:
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def collect(self, value: T) -> list[T]:
+    def gather_to_rank_zero(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and an empty list elsewhere."""
-        values: list[Any] = [value] * self.world if self.rank == 0 else []
-        if self.world > 1:
+        values: list[Any] = [value] * self.world_size if self.rank == 0 else []
+        if self.world_size > 1:
             dist.gather_object(value, values or None, dst=0, group=self._group)
         return values
 
     def sum(self, values: Sequence[float]) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64)
-        if self.world > 1:
+        if self.world_size > 1:
             dist.all_reduce(tensor, group=self._group)
         return tensor.tolist()
 
@@ -52,7 +52,7 @@ class Ranks:
             result = error
         except OSError as error:
             result = from_os_error(error)
-        results = self.gather(result)
+        results = self.all_gather(result)
         for outcome in results:
             if isinstance(outcome, RunError):
                 raise outcome

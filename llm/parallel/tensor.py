@@ -24,48 +24,54 @@ from llm.model.mixers.attention import Attention
 from llm.model.mixers.masks import Mask
 from llm.model.mixers.spectral import Spectral
 from llm.model.transformer import OutputLayer, Readout, Transformer
-from llm.parallel.axis import ScaleGradient, TensorAxis
+from llm.parallel.collectives import ScaleGradient, TensorParallelGroup
 
 _BY_OUTPUT = {"q", "k", "v", "gate", "up", "inputs", "embedding", "output", "output_bias"}
 _BY_INPUT = {"out", "down"}
 
 
 class _Attention(Attention):
-    axis: TensorAxis
+    axis: TensorParallelGroup
 
     def forward(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
-        return self.axis.scatter_sum(super().forward(self.axis.gather(x, context.length), context, cache))
+        return self.axis.reduce_scatter_sequence(
+            super().forward(self.axis.gather_sequence(x, context.length), context, cache)
+        )
 
 
 class _Spectral(Spectral):
-    axis: TensorAxis
+    axis: TensorParallelGroup
 
     def forward(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
         axis = self.axis
-        own = super().forward(axis.gather(x, context.length), context, cache)
-        return axis.scatter_sum(F.pad(own, (axis.rank * own.shape[2], (axis.size - 1 - axis.rank) * own.shape[2])))
+        own = super().forward(axis.gather_sequence(x, context.length), context, cache)
+        return axis.reduce_scatter_sequence(
+            F.pad(own, (axis.rank * own.shape[2], (axis.size - 1 - axis.rank) * own.shape[2]))
+        )
 
 
 class _FeedForward(FeedForward):
-    axis: TensorAxis
+    axis: TensorParallelGroup
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, None]:
-        return self.axis.scatter_sum(super().forward(self.axis.gather(x, context.length), context)[0]), None
+        return self.axis.reduce_scatter_sequence(
+            super().forward(self.axis.gather_sequence(x, context.length), context)[0]
+        ), None
 
 
 class _Mixture(MixtureOfExperts):
     """The router sees whole rows, as balancing needs. The experts stay whole, and take this rank's tokens."""
 
-    axis: TensorAxis
+    axis: TensorParallelGroup
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Routing]:
-        axis, whole = self.axis, self.axis.gather(x, context.length)
+        axis, whole = self.axis, self.axis.gather_sequence(x, context.length)
         weights, choices, routing = self.router(whole, context.real, dropless=context.decoding)
-        weights = axis.own(weights.unflatten(0, (len(x), -1))).flatten(0, 1)
-        choices = axis.own(choices.unflatten(0, (len(x), -1)), fill=self.experts.count).flatten(0, 1)
+        weights = axis.local_chunk(weights.unflatten(0, (len(x), -1))).flatten(0, 1)
+        choices = axis.local_chunk(choices.unflatten(0, (len(x), -1)), fill=self.experts.count).flatten(0, 1)
         y = self.experts(x.flatten(0, 1), weights, choices).view_as(x)
         if self.shared is not None:
-            y = y + axis.scatter_sum(FeedForward.forward(self.shared, whole, context)[0])
+            y = y + axis.reduce_scatter_sequence(FeedForward.forward(self.shared, whole, context)[0])
         # Every rank adds the routers' terms to its loss, and their gradients are then summed.
         balance, z = (
             ScaleGradient.apply(routing.balance, 1 / axis.size),
@@ -75,27 +81,27 @@ class _Mixture(MixtureOfExperts):
 
 
 class _Embedding(Embedding):
-    axis: TensorAxis
+    axis: TensorParallelGroup
 
     def forward(self, ids: Tensor) -> Tensor:
         own = ids - self.axis.rank * len(self.weight)
         inside = own.clamp(0, len(self.weight) - 1)
-        return self.axis.scatter_sum(super().forward(inside) * (own == inside)[..., None])
+        return self.axis.reduce_scatter_sequence(super().forward(inside) * (own == inside)[..., None])
 
 
 class _Positions(Embedding):
-    axis: TensorAxis
+    axis: TensorParallelGroup
 
     def forward(self, ids: Tensor) -> Tensor:
-        return super().forward(self.axis.own(ids[..., None])[..., 0])
+        return super().forward(self.axis.local_chunk(ids[..., None])[..., 0])
 
 
 class _Transformer(Transformer):
-    axis: TensorAxis
+    axis: TensorParallelGroup
 
     def forward(self, tokens: Tensor, readout: Readout = OutputLayer.logits, **options: Any) -> Any:  # type: ignore[override]
         def on_whole_rows(layer: OutputLayer, hidden: Tensor) -> Any:
-            return readout(layer._replace(vocab_shard=self.axis), self.axis.gather(hidden, tokens.shape[1]))
+            return readout(layer._replace(vocab_shard=self.axis), self.axis.gather_sequence(hidden, tokens.shape[1]))
 
         outside = [child for child in self.children() if child is not self.blocks]
         return with_local_parameters(super().forward, outside)(tokens, on_whole_rows, **options)
@@ -148,7 +154,7 @@ def check_tensor_parallel(net: Transformer, degree: int, shards: int) -> None:
 
 
 def apply_tensor_parallel(net: Transformer, mesh: DeviceMesh) -> None:
-    axis = TensorAxis(mesh)
+    axis = TensorParallelGroup(mesh)
     for path, module in net.named_modules():
         if isinstance(module, Experts):
             continue

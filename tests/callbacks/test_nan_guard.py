@@ -11,7 +11,7 @@ from benchmarks import audit
 from callbacks.loss_scaler import LossScaler
 from callbacks.nan_guard import Diverged, NanGuard
 from llm.config.callbacks import NanGuardConfig
-from llm.parallel.local import local
+from llm.parallel.shards import local_shard
 from llm.training.step import StepStatus
 from tests.harness import ADAM, FSDP, assert_identical, prepare
 from tests.hooks import At, Poison, RecordRows, infinite_gradient, infinite_weight, stop_after
@@ -145,9 +145,9 @@ class ReportSurvivors(Callback):
         optimizer = state.optimizers[0]
         watched = {"model": state.model, "optimizer": optimizer}
         for name, parameter in state.model.named_parameters():
-            watched[name] = local(parameter).untyped_storage()
+            watched[name] = local_shard(parameter).untyped_storage()
             for key, value in optimizer.state[parameter].items():
-                watched[f"{name}/{key}"] = local(value).untyped_storage()
+                watched[f"{name}/{key}"] = local_shard(value).untyped_storage()
         references = {name: weakref.ref(value) for name, value in watched.items()}
         del watched, parameter, value
         gc.collect()

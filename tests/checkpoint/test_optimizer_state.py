@@ -15,8 +15,8 @@ from llm.checkpoint.reader import find_checkpoints
 from llm.checkpoint.retention import CheckpointHistory, Retention
 from llm.checkpoint.saver import Saver
 from llm.errors import UserError
-from llm.parallel.local import local
 from llm.parallel.ranks import Ranks
+from llm.parallel.shards import local_shard
 from tests.harness import FSDP, TENSOR, Launch, assert_close, assert_identical, train_rank
 from tests.hooks import stop_after
 
@@ -69,7 +69,7 @@ def keeping(make_value):
 OPTIMIZERS = {
     "hoarder": Hoarder,
     "factored": keeping(lambda parameter: torch.zeros(3)),
-    "shard_norm": keeping(lambda parameter: local(parameter).norm().item()),
+    "shard_norm": keeping(lambda parameter: local_shard(parameter).norm().item()),
     "unreduced": keeping(lambda parameter: parameter.sum()),
 }
 

@@ -118,9 +118,9 @@ def test_nccl_is_given_its_device_and_stays_in_blocking_mode():
     with (
         mock.patch.dict(os.environ, {"WORLD_SIZE": "1"}, clear=True),
         mock.patch.object(mesh, "dist", **{"is_initialized.return_value": False}) as distributed,
-        mock.patch.object(mesh, "arrange"),
+        mock.patch.object(mesh, "build_meshes"),
     ):
-        mesh.join(ParallelConfig(), device)
+        mesh.init_distributed(ParallelConfig(), device)
         assert os.environ["TORCH_NCCL_USE_COMM_NONBLOCKING"] == "0"
     assert distributed.init_process_group.call_args.kwargs["device_id"] == device
 

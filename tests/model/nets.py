@@ -2,7 +2,7 @@ import torch
 
 from llm.config.model import ModelConfig
 from llm.model.transformer import HeadSpec, Transformer
-from llm.parallel.plan import initialize
+from llm.parallel.parallelize import init_weights
 
 SMALL = {"d_model": 32, "n_layers": 2, "n_heads": 4, "vocab_size": 101, "init": {"std": 0.15}}
 
@@ -10,7 +10,7 @@ SMALL = {"d_model": 32, "n_layers": 2, "n_heads": 4, "vocab_size": 101, "init": 
 def build(length=24, seed=0, head_spec=None, **settings):
     with torch.device("meta"):
         net = Transformer(ModelConfig(**SMALL | settings), length, head_spec or HeadSpec())
-    initialize(net.to_empty(device="cpu"), seed)
+    init_weights(net.to_empty(device="cpu"), seed)
     return net
 
 

@@ -16,7 +16,7 @@ from llm.model.context import Cache, Context
 from llm.model.feed_forwards import backends
 from llm.model.feed_forwards.router import Router
 from llm.objectives.next_token import NextToken
-from llm.parallel.blocks import tune
+from llm.parallel.blocks import compile_and_checkpoint
 from tests.harness import ROOT
 from tests.model.nets import SMALL, batch_of, build, close, tokens
 
@@ -128,7 +128,7 @@ def test_a_block_is_one_graph_under_selective_checkpointing_with_the_plain_gradi
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
     torch._dynamo.reset()
-    tune(tuned.blocks[0], "selective", compile=True, split=False)
+    compile_and_checkpoint(tuned.blocks[0], "selective", compile=True, tensor_parallel=False)
     for seed in range(2):  # with other group sizes
         for net in (plain, tuned):
             NextToken()(net, batch_of(NextToken(), tokens(seed=seed))).loss.backward()

@@ -14,7 +14,7 @@ from llm.model.positions import alibi_slopes, rope_tables, rotate
 from llm.model.transformer import Transformer
 from llm.objectives.build import build_objective
 from llm.objectives.next_token import NextToken
-from llm.parallel.plan import initialize
+from llm.parallel.parallelize import init_weights
 from tests.model.nets import batch_of, build, close, scramble_vectors, tokens
 
 VARIANTS = [
@@ -97,7 +97,7 @@ def test_initialisation_fills_everything_whatever_the_device_it_was_declared_on(
     with torch.no_grad():
         for tensor in eager.state_dict().values():
             tensor.fill_(torch.nan)
-    initialize(eager, 0)
+    init_weights(eager, 0)
     assert torch.equal(eager(tokens()), build(**settings)(tokens()))
     assert not torch.equal(eager(tokens()), build(seed=1, **settings)(tokens()))
 

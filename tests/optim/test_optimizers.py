@@ -33,9 +33,11 @@ def by_singular_values(matrix):
     return u * s @ v
 
 
-@pytest.mark.parametrize(("scale", "round_size"), [("shape", matrices.ROUND), ("adamw", 3500), ("shape", 1)])
+@pytest.mark.parametrize(
+    ("scale", "round_size"), [("shape", matrices.MAX_ROUND_ELEMENTS), ("adamw", 3500), ("shape", 1)]
+)
 def test_muon_follows_the_formula_matrix_by_matrix_and_adamw_takes_the_rest(scale, round_size, monkeypatch):
-    monkeypatch.setattr(matrices, "ROUND", round_size)
+    monkeypatch.setattr(matrices, "MAX_ROUND_ELEMENTS", round_size)
     net = build(moe=MOE, n_kv_heads=1, mixers=["spectral", "attention"], spectral={"form": "full", "num_filters": 2})
     twin, config = copy.deepcopy(net), MuonConfig(lr=0.05, momentum=0.8, weight_decay=0.1, scale=scale)
     hidden = {n: p.detach().double() for n, p in net.named_parameters() if p.ndim == 2 and n.startswith("blocks")}
@@ -62,13 +64,13 @@ def test_muon_follows_the_formula_matrix_by_matrix_and_adamw_takes_the_rest(scal
 @pytest.mark.parametrize(
     ("round_size", "expected"),
     [
-        (matrices.ROUND, {(4, 8, 32): 1, (4, 32, 32): 1, (18, 48, 32): 1}),
+        (matrices.MAX_ROUND_ELEMENTS, {(4, 8, 32): 1, (4, 32, 32): 1, (18, 48, 32): 1}),
         # Two of a stack's three experts fit in a round, and the odd ones of different stacks pair up.
         (2 * 48 * 32, {(2, 48, 32): 9, (3, 32, 32): 1, (1, 32, 32): 1, (4, 8, 32): 1}),
     ],
 )
 def test_muon_batches_matrices_of_one_shape_up_to_the_size_of_a_round(round_size, expected, monkeypatch):
-    monkeypatch.setattr(matrices, "ROUND", round_size)
+    monkeypatch.setattr(matrices, "MAX_ROUND_ELEMENTS", round_size)
     net = build(moe=MOE | {"every": 1}, n_kv_heads=1)
     set_gradients(0, net)
     with mock.patch.object(muon, "orthogonalize", wraps=muon.orthogonalize) as spy:

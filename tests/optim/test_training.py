@@ -13,9 +13,9 @@ from llm.model.transformer import Transformer
 from llm.optim import muon
 from llm.optim.build import build_optimizer
 from llm.parallel import matrices
-from llm.parallel.local import assign, local
-from llm.parallel.mesh import join
-from llm.parallel.plan import initialize, parallelize
+from llm.parallel.mesh import init_distributed
+from llm.parallel.parallelize import init_weights, parallelize
+from llm.parallel.shards import copy_from_full, local_shard
 from tests.data.stored import stored_rows
 from tests.harness import FSDP, Launch, assert_close, assert_identical
 from tests.hooks import At, CountMatrices, RecordRows, infinite_gradient, stop_after, terminate
@@ -55,15 +55,15 @@ def test_each_matrix_is_orthogonalised_by_one_rank(new_run, reference, tmp_path,
 
 def step_muon_in_small_rounds(parallelism):
     """On each rank: two steps in many rounds must equal those of an unsharded model in one round."""
-    layout = join(ParallelConfig(**parallelism), torch.device("cpu"))
+    layout = init_distributed(ParallelConfig(**parallelism), torch.device("cpu"))
     config = MuonConfig(weight_decay=0.1)
     whole = build(moe={"num_experts": 6, "top_k": 2, "hidden_size": 16}, n_kv_heads=2)
     with torch.device("meta"):
         net = Transformer(whole.config, whole.max_seq_len)
     parallelize(net, layout, torch.float32, compile=False)
-    initialize(net, 0)
+    init_weights(net, 0)
     plain = build_optimizer(config, whole)
-    matrices.ROUND = 2 * 16 * 32
+    matrices.MAX_ROUND_ELEMENTS = 2 * 16 * 32
     optimizer = build_optimizer(config, net, layout)
     assert len(plain._work.rounds) == 1 and len(optimizer._work.rounds) > 3
     pairs = [(parameter, whole.get_parameter(name)) for name, parameter in net.named_parameters()]
@@ -71,15 +71,15 @@ def step_muon_in_small_rounds(parallelism):
         set_gradients(step, whole)
         for parameter, twin in pairs:
             parameter.grad = torch.zeros_like(parameter)
-            assign(parameter.grad, twin.grad)
+            copy_from_full(parameter.grad, twin.grad)
         plain.step()
         with mock.patch.object(muon, "orthogonalize", wraps=muon.orthogonalize) as spy:
             optimizer.step()
-        assert max(call.args[0].numel() for call in spy.call_args_list) <= matrices.ROUND
+        assert max(call.args[0].numel() for call in spy.call_args_list) <= matrices.MAX_ROUND_ELEMENTS
     for parameter, twin in pairs:
         expected = torch.zeros_like(parameter)
-        assign(expected, twin)
-        close(local(parameter), local(expected), 1e-6)
+        copy_from_full(expected, twin)
+        close(local_shard(parameter), local_shard(expected), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def history(reference):
     """The weights after each step of a run that keeps no average, from step 0."""
     run = reference(*EVERY_STEP)
     nets = [load_model(f"{run.folder}/checkpoints/step-{step}", "cpu").net for step in (1, *range(1, 7))]
-    initialize(nets[0], 17)
+    init_weights(nets[0], 17)
     return [{name: p.detach().double().numpy() for name, p in net.named_parameters()} for net in nets]
 
 

@@ -9,10 +9,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import memory
 from dalsegno.config.load import load_config, recipes
 from dalsegno.planning.planner import describe_cluster, plan
-from dalsegno.planning.sizing import Sizing
+from dalsegno.planning.sizing import MemoryEstimator
 from llm.errors import UserError
 from llm.model.transformer import Transformer
-from llm.parallel.plan import initialize
+from llm.parallel.parallelize import init_weights
 from tests.harness import Launch, command
 from tests.hooks import At, stop_after
 
@@ -42,8 +42,8 @@ def test_counts_and_checkpoint_size_are_those_of_a_run(reference):
 @pytest.mark.parametrize("recipe", ["tiny", "tiny-moe", "tiny-mtp", "tiny-flow"])
 def test_flops_are_those_of_a_counted_pass(recipe):
     config = load_config(recipe, ["model.vocab_size=4096"])
-    net = Transformer(config.model, 128, Sizing(config, False, torch.float32, False).net.head_spec)
-    initialize(net, 0)
+    net = Transformer(config.model, 128, MemoryEstimator(config, False, torch.float32, False).net.head_spec)
+    init_weights(net, 0)
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         time = torch.rand(1) if net.head_spec.cond_dim else None
         net(torch.randint(4096, (1, 128)), time=time, all_heads=True).sum().backward()
@@ -98,7 +98,7 @@ def shrink(size):
 def test_auto_takes_what_fits_and_a_resume_keeps_it(new_run):
     run = new_run("device_train_microbatch_size=auto")
     config = load_config(run.config, ["model.vocab_size=257"])
-    room = Sizing(config, False, torch.float32, False).memory(config.parallelism, 1, 1, 5).total / 0.85
+    room = MemoryEstimator(config, False, torch.float32, False).memory(config.parallelism, 1, 1, 5).total / 0.85
     assert "4 at a time" in run.train(hooks=[Shrink(room), *stop_after(2)], code=75).output
     assert "4 at a time" in run.train().output
     assert "even one row" in new_run("device_train_microbatch_size=auto").train(hooks=[Shrink(1000)], code=2).output

@@ -10,7 +10,7 @@ from unittest import mock
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, _utils
 
-from llm.parallel.matrices import MatrixWork
+from llm.parallel.matrices import ShardedMatrixMap
 from llm.parallel.ranks import Ranks
 
 
@@ -25,25 +25,25 @@ def play_rank_zero_of(world):
 
     def without_a_group(ranks):
         ranks.rank = ranks.local_rank = 0
-        ranks.world = world
+        ranks.world_size = world
 
     Ranks.__init__ = without_a_group
-    Ranks.gather = lambda ranks, value: [value] * world
-    Ranks.collect = lambda ranks, value: [value]
+    Ranks.all_gather = lambda ranks, value: [value] * world
+    Ranks.gather_to_rank_zero = lambda ranks, value: [value]
     Ranks.sum = lambda ranks, values: [float(value) * world for value in values]
     _tell_muon_the_other_shards(world)
 
 
 def _tell_muon_the_other_shards(world):
     """Muon asks every rank which block of each matrix it holds. That is the one answer that differs by rank."""
-    initialize = MatrixWork.__init__
+    initialize = ShardedMatrixMap.__init__
 
-    def with_true_blocks(work, stacks, layout):
+    def with_true_blocks(work, stacks, parallel_dims):
         blocks = [[_block_on(rank, tensor) for tensor, _ in stacks] for rank in range(world)]
-        with mock.patch.object(Ranks, "gather", return_value=blocks):
-            initialize(work, stacks, layout)
+        with mock.patch.object(Ranks, "all_gather", return_value=blocks):
+            initialize(work, stacks, parallel_dims)
 
-    MatrixWork.__init__ = with_true_blocks
+    ShardedMatrixMap.__init__ = with_true_blocks
 
 
 def _block_on(rank, tensor):

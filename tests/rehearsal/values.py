@@ -68,7 +68,7 @@ def _hold_barriers_on_the_host():
 
     def on_device_and_host(*arguments, **options):
         barrier(*arguments, **options)
-        Ranks().gather(None)
+        Ranks().all_gather(None)
 
     torch.distributed.barrier = on_device_and_host
 

@@ -225,7 +225,7 @@ def test_on_a_gpu_the_update_is_timed_with_the_next_step_and_validation_with_non
     gpu = SimulatedGPU()
     monkeypatch.setattr(torch.cuda, "Event", gpu.event)
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
-    layout = SimpleNamespace(device=torch.device("cuda"), ranks=SimpleNamespace(world=1))
+    layout = SimpleNamespace(device=torch.device("cuda"), ranks=SimpleNamespace(world_size=1))
     split = StepSplit(None, optimizer, layout, StepStatus())
     state = SimpleNamespace(batch={"last_part": True})
 

@@ -13,8 +13,8 @@ from dalsegno.config.load import load_config, recipes
 from llm import compat
 from llm.model.transformer import Transformer
 from llm.objectives.build import build_objective
-from llm.parallel.blocks import tune
-from llm.parallel.plan import initialize
+from llm.parallel.blocks import compile_and_checkpoint
+from llm.parallel.parallelize import init_weights
 from llm.stores import open_store
 from tests.harness import FSDP, assert_close, assert_identical
 from tests.hooks import stop_after
@@ -30,12 +30,12 @@ def test_each_kind_of_block_is_one_graph_compiled_once(recipe, recompute):
         config = load_config(recipe, [*SHRUNK, "model.moe.hidden_size=8"])
     objective = build_objective(config.objective, config.model)
     net, counter = Transformer(config.model, 32, objective.head_spec), CompileCounterWithBackend("eager")
-    initialize(net, 0)
+    init_weights(net, 0)
     torch._dynamo.reset()
     compile = torch.compile
     with mock.patch("torch.compile", lambda f, **given: compile(f, **given | {"backend": counter, "fullgraph": True})):
         for block in net.blocks:
-            tune(block, recompute, compile=True, split=False)
+            compile_and_checkpoint(block, recompute, compile=True, tensor_parallel=False)
     for step in range(3):
         ids = torch.randint(64, (2, 32))
         batch = {"input_ids": ids, "labels": ids, "lengths": torch.tensor([32, 32]), "places": torch.arange(2) + step}

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 _OPS: Any = torch.ops._c10d_functional  # the collectives that the compiler can trace
 
 
-class TensorAxis:
+class TensorParallelGroup:
     def __init__(self, mesh: DeviceMesh) -> None:
         self.size, self.rank, self.group = mesh.size(), mesh.get_local_rank(), mesh.get_group().group_name
 
@@ -23,15 +23,15 @@ class TensorAxis:
         """Every rank's tensor, along a new first dimension."""
         return _Stack.apply(x, self.size, self.group)
 
-    def gather(self, x: Tensor, length: int) -> Tensor:
+    def gather_sequence(self, x: Tensor, length: int) -> Tensor:
         """From this rank's stretch [..., S, d] to the whole sequence [..., L, d]."""
         return self.stack(x).movedim(0, -3).flatten(-3, -2)[..., :length, :]
 
-    def scatter_sum(self, x: Tensor) -> Tensor:
+    def reduce_scatter_sequence(self, x: Tensor) -> Tensor:
         """From each rank's term [B, L, d] to this rank's stretch of their sum."""
         return _Unstack.apply(self._stretches(x, 0), self.size, self.group)
 
-    def own(self, x: Tensor, fill: float = 0) -> Tensor:
+    def local_chunk(self, x: Tensor, fill: float = 0) -> Tensor:
         """This rank's stretch of a tensor [B, L, k] that all ranks have."""
         return self._stretches(x, fill)[self.rank]
 

@@ -6,7 +6,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.tensor import DTensor
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """A view, without gradient: writing to it changes the tensor."""
     if isinstance(tensor, DTensor):
         with torch.no_grad():  # a DTensor's own detach() goes through its slow dispatch
@@ -14,7 +14,7 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
-def offsets(tensor: Tensor) -> tuple[int, ...]:
+def shard_offsets(tensor: Tensor) -> tuple[int, ...]:
     """Where the local part starts in the whole."""
     if not isinstance(tensor, DTensor):
         return (0,) * tensor.ndim
@@ -22,18 +22,20 @@ def offsets(tensor: Tensor) -> tuple[int, ...]:
         return tuple(tensor.__create_chunk_list__()[0].offsets)
 
 
-def window(tensor: Tensor) -> tuple[slice, ...]:
+def shard_slices(tensor: Tensor) -> tuple[slice, ...]:
     """The slices that cut the local part out of the whole."""
-    return tuple(slice(start, start + size) for start, size in zip(offsets(tensor), local(tensor).shape, strict=True))
+    return tuple(
+        slice(start, start + size) for start, size in zip(shard_offsets(tensor), local_shard(tensor).shape, strict=True)
+    )
 
 
 @torch.no_grad()
-def assign(tensor: Tensor, whole: Tensor) -> None:
+def copy_from_full(tensor: Tensor, whole: Tensor) -> None:
     """Fill the local part from a whole value that every rank has."""
-    local(tensor).copy_(whole[window(tensor)])
+    local_shard(tensor).copy_(whole[shard_slices(tensor)])
 
 
-def copies(tensor: Tensor, world: int, rank: int) -> tuple[int, int]:
+def shard_replicas(tensor: Tensor, world: int, rank: int) -> tuple[int, int]:
     """How many ranks hold this rank's part, and which of them this one is."""
     if not isinstance(tensor, DTensor):
         return world, rank

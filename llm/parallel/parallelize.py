@@ -13,53 +13,53 @@ from llm import compat
 from llm.model.feed_forwards.backends import choose_backend
 from llm.model.feed_forwards.moe import Experts
 from llm.model.transformer import Transformer
-from llm.parallel.blocks import tune
-from llm.parallel.experts import spread_experts
-from llm.parallel.local import local, window
-from llm.parallel.mesh import Layout
+from llm.parallel.blocks import compile_and_checkpoint
+from llm.parallel.experts import apply_expert_parallel
+from llm.parallel.mesh import ParallelDims
+from llm.parallel.shards import local_shard, shard_slices
 from llm.parallel.tensor import apply_tensor_parallel, check_tensor_parallel
 
 
-def parallelize(net: Transformer, layout: Layout, dtype: torch.dtype, compile: bool) -> None:
+def parallelize(net: Transformer, parallel_dims: ParallelDims, dtype: torch.dtype, compile: bool) -> None:
     """Take a network on the meta device and leave it on the real one, with its values not yet set.
 
     Replication without sharding is left to Composer, which wraps such a model in DDP.
     """
-    config, split = layout.config, layout.config.tensor_degree > 1
+    config, split = parallel_dims.config, parallel_dims.config.tensor_degree > 1
     if split:
-        check_tensor_parallel(net, config.tensor_degree, layout.mesh["shard"].size())
-        apply_tensor_parallel(net, layout.mesh["tensor"])
+        check_tensor_parallel(net, config.tensor_degree, parallel_dims.mesh["shard"].size())
+        apply_tensor_parallel(net, parallel_dims.mesh["tensor"])
     for module in _experts(net):
-        module.backend = choose_backend(net.config, layout.device, dtype, config.expert_degree)[1]
-        if layout.expert_mesh is not None:
-            spread_experts(module, layout.expert_mesh["expert"], config.tensor_degree, compile)
+        module.backend = choose_backend(net.config, parallel_dims.device, dtype, config.expert_degree)[1]
+        if parallel_dims.expert_mesh is not None:
+            apply_expert_parallel(module, parallel_dims.expert_mesh["expert"], config.tensor_degree, compile)
     for layer, block in enumerate(net.blocks):
-        tune(block, config.recompute_in(layer), compile, split)
-    if layout.sharded:
-        _shard(net, layout, dtype)
-    net.to_empty(device="cpu" if config.cpu_offload else layout.device)
-    net.compute_device = layout.device
+        compile_and_checkpoint(block, config.recompute_in(layer), compile, split)
+    if parallel_dims.fsdp_enabled:
+        _shard(net, parallel_dims, dtype)
+    net.to_empty(device="cpu" if config.cpu_offload else parallel_dims.device)
+    net.compute_device = parallel_dims.device
     for owner in net.modules():  # FSDP fetches offloaded parameters, and knows nothing of buffers
         for name, buffer in list(owner.named_buffers(recurse=False)):
-            setattr(owner, name, buffer.to(layout.device))
+            setattr(owner, name, buffer.to(parallel_dims.device))
 
 
 def _experts(root: nn.Module) -> list[Experts]:
     return [module for module in root.modules() if isinstance(module, Experts)]
 
 
-def _shard(net: Transformer, layout: Layout, dtype: torch.dtype) -> None:
-    config, shards = layout.config, layout.mesh["shard"].size()
-    if layout.device.type == "cpu":
+def _shard(net: Transformer, parallel_dims: ParallelDims, dtype: torch.dtype) -> None:
+    config, shards = parallel_dims.config, parallel_dims.mesh["shard"].size()
+    if parallel_dims.device.type == "cpu":
         compat.fix_cpu_sharding()
     options: dict[str, Any] = {
         "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     }
     if config.cpu_offload:
-        options["offload_policy"] = CPUOffloadPolicy(pin_memory=layout.device.type == "cuda")
-    if layout.expert_mesh is not None:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=parallel_dims.device.type == "cuda")
+    if parallel_dims.expert_mesh is not None:
         for module in _experts(net):
-            mesh = _data_axes(layout.expert_mesh)
+            mesh = _data_axes(parallel_dims.expert_mesh)
             fully_shard(module, mesh=mesh, reshard_after_forward=config.reshard_after_forward, **options)
 
     def side(parameter: nn.Parameter) -> Shard:
@@ -67,7 +67,7 @@ def _shard(net: Transformer, layout: Layout, dtype: torch.dtype) -> None:
         cut = isinstance(parameter, DTensor) and parameter.placements[0] == Shard(0)
         return Shard(1 if cut and len(parameter) % (config.tensor_degree * shards) else 0)
 
-    options |= {"mesh": _data_axes(layout.mesh), "shard_placement_fn": side}
+    options |= {"mesh": _data_axes(parallel_dims.mesh), "shard_placement_fn": side}
     for block in net.blocks:
         # The last block is needed again at once, by the backward pass.
         fully_shard(
@@ -94,10 +94,10 @@ def _data_axes(mesh: DeviceMesh) -> DeviceMesh:
     return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
 
 
-def initialize(net: Transformer, seed: int) -> None:
+def init_weights(net: Transformer, seed: int) -> None:
     """Fill this rank's shard of every parameter and buffer with its initial values."""
     for name, tensor in [*net.named_parameters(), *net.named_buffers()]:
-        local(tensor).copy_(net.initial_value(name, tensor.shape, window(tensor), seed))
+        local_shard(tensor).copy_(net.initial_value(name, tensor.shape, shard_slices(tensor), seed))
 
 
 def reshard(net: nn.Module) -> None:
