@@ -1,12 +1,10 @@
 """The top level of a run's config, and the checks that span several of its sections."""
 
-import math
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from llm.config.base import Duration, Interval, Name, SaveInterval, Section, WallTime, parse_time, raise_conflicts
+from llm.config.base import Duration, Interval, Name, SaveInterval, Section, WallTime, raise_conflicts
 from llm.config.callbacks import CallbacksConfig
 from llm.config.custom import CustomConfig
 from llm.config.data import DataConfig
@@ -16,6 +14,7 @@ from llm.config.objective import NextTokenConfig, ObjectiveConfig
 from llm.config.optim import AdamWConfig, DecayConfig, OptimizerConfig, SchedulerConfig
 from llm.config.parallel import ParallelConfig
 from llm.config.tasks import TaskConfig
+from llm.schedule import Schedule, Stage
 
 SELECTIVE_BREAKS = (
     "selective cannot be compiled with MegaBlocks, or with experts under expert or tensor parallelism. "
@@ -145,7 +144,7 @@ class RunConfig(Section):
         # Times in tokens and epochs have to wait for the data. Those in batches can be checked now.
         spans = [self.scheduler.t_warmup, getattr(self.scheduler, "t_decay", "0ba")]
         if self.max_duration.endswith("ba") and all(span.endswith(("ba", "dur")) for span in spans):
-            self.phases(Clock(self, tokens_per_step=1, steps_per_epoch=1))
+            self.phases(self.build_schedule(tokens_per_step=1, steps_per_epoch=1))
         return self
 
     def _top_level_conflicts(self) -> dict[str, str]:
@@ -210,15 +209,24 @@ class RunConfig(Section):
         exchanges_tokens = self.parallelism.expert_degree > 1 or self.parallelism.tensor_degree > 1
         return exchanges_tokens or self.model.moe.backend == "megablocks"
 
-    def phases(self, clock: "Clock") -> tuple[int, int]:
+    @property
+    def first_stage(self) -> Stage:
+        weights = {name: source.weight for name, source in self.data.named_sources.items()}
+        return Stage(self.global_train_batch_size, self.max_seq_len, weights)
+
+    def build_schedule(self, tokens_per_step: float, steps_per_epoch: float) -> Schedule:
+        """The run's schedule, given the two figures that depend on the data."""
+        return Schedule(self.first_stage, self.max_duration, tokens_per_step, steps_per_epoch)
+
+    def phases(self, schedule: Schedule) -> tuple[int, int]:
         """The steps of the warm-up, and those of the final decay where the schedule has one."""
-        warmup = clock.steps(self.scheduler.t_warmup)
-        decay = clock.steps(getattr(self.scheduler, "t_decay", "0ba"))
+        warmup = schedule.to_steps(self.scheduler.t_warmup)
+        decay = schedule.to_steps(getattr(self.scheduler, "t_decay", "0ba"))
         conflicts = {}
-        if warmup >= clock.total and warmup != 1:
-            conflicts["scheduler.t_warmup"] = f"takes {warmup} steps, and the run has {clock.total} steps"
-        if decay and warmup < clock.total and warmup + decay > clock.total + 1:
-            conflicts["scheduler.t_decay"] = f"overlaps the warm-up: the run has {clock.total} steps"
+        if warmup >= schedule.total_steps and warmup != 1:
+            conflicts["scheduler.t_warmup"] = f"takes {warmup} steps, and the run has {schedule.total_steps} steps"
+        if decay and warmup < schedule.total_steps and warmup + decay > schedule.total_steps + 1:
+            conflicts["scheduler.t_decay"] = f"overlaps the warm-up: the run has {schedule.total_steps} steps"
         raise_conflicts(conflicts)
         return warmup, decay
 
@@ -237,23 +245,3 @@ class RunConfig(Section):
                 reason = f"the experts' total width must divide among the {ranks_per_replica} shards"
                 conflicts["parallelism.expert_degree"] = reason
         raise_conflicts(conflicts)
-
-
-@dataclass(frozen=True)
-class Clock:
-    """Turns tokens, epochs and shares of the run into steps, so that all ranks and resumes agree on them."""
-
-    config: RunConfig
-    tokens_per_step: float
-    steps_per_epoch: float
-
-    @property
-    def total(self) -> int:
-        return self.steps(self.config.max_duration)
-
-    def steps(self, time: str) -> int:
-        amount, unit = parse_time(time)
-        if unit == "dur":
-            return math.ceil(amount * self.total)
-        per_unit = {"ba": 1, "tok": 1 / self.tokens_per_step, "ep": self.steps_per_epoch}[unit]
-        return math.ceil(float(amount) * per_unit * (1 - 1e-12))

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from dalsegno.config.errors import conflicts_as_user_error
-from dalsegno.config.run import Clock, RunConfig
+from dalsegno.config.run import RunConfig
 from dalsegno.planning.machine import DTYPES
 from dalsegno.planning.sizing import USABLE, MemoryEstimator
 from llm.config.base import Conflicts
@@ -57,7 +57,7 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
     precision = ("amp_bf16" if cluster.gpu else "fp32") if config.precision == "auto" else config.precision
     compile = cluster.gpu and not config.deterministic if config.compile == "auto" else config.compile
     sizing, tokens_per_step = MemoryEstimator(config, cluster.gpu, DTYPES[precision], compile), _tokens_per_step(config)
-    net, steps = sizing.net, Clock(config, tokens_per_step, _steps_per_epoch(config)).total
+    net, steps = sizing.net, config.build_schedule(tokens_per_step, _steps_per_epoch(config)).total_steps
     flops = net.flops_per_token() * steps * tokens_per_step
     seconds = flops / (mfu * cluster.flops * cluster.count)
 

@@ -36,7 +36,7 @@ def build_trainer(
         raise UserError("build_trainer needs a save_folder, and cannot keep a time_limit.")
     ending = _Ending()
     attempt = ending.attempt = Attempt(build_setup(config), config.save_folder, [*callbacks, ending], algorithms)
-    if attempt.step >= attempt.setup.clock.total:
+    if attempt.step >= attempt.setup.schedule.total_steps:
         attempt.close()
         raise UserError(f"The run in {config.save_folder} has already finished. Raise max_duration to go on.")
     attempt.catch_up()

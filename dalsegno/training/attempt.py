@@ -88,7 +88,7 @@ class Attempt:
         loggers = []
         if ranks.rank == 0:
             self.metrics = MetricsFile(self.folder.disk.local_path("metrics.jsonl"), start.metrics, start.step)
-            loggers = [self.metrics, Console(setup.clock.steps(config.console_log_interval))]
+            loggers = [self.metrics, Console(setup.schedule.to_steps(config.console_log_interval))]
             loggers += build_loggers(setup, self.folder, start)
         callbacks, parameters = [*built_in, *own_callbacks.values(), *last], set(self.model.parameters())
         algorithms = [*own_algorithms.values(), *algorithms]
@@ -108,12 +108,12 @@ class Attempt:
     def catch_up(self) -> None:
         if self.validation_is_owed:
             self.trainer.eval()
-            if self.setup.config.save_folder and self.step < self.setup.clock.total:
+            if self.setup.config.save_folder and self.step < self.setup.schedule.total_steps:
                 self.checkpointer.save_if_due(self.trainer.state, self.trainer.logger)
 
     def fit(self) -> None:
         self.catch_up()
-        if self.step < self.setup.clock.total:
+        if self.step < self.setup.schedule.total_steps:
             self.trainer.fit()
 
     def save_last(self) -> None:
@@ -137,7 +137,7 @@ class Attempt:
             self.status,
             lambda: training_tensors(self.weights, self.optimizer_state),
             self._small_files,
-            every_steps=self.setup.clock.steps(interval) if interval and not timed else None,
+            every_steps=self.setup.schedule.to_steps(interval) if interval and not timed else None,
             every_seconds=seconds(interval) if interval and timed else None,
             keep_every=self.setup.config.save_keep_every,
         )
@@ -154,7 +154,7 @@ class Attempt:
         if chosen := config.callbacks.sampling:
             writer, every = (
                 TextGenerator(self.model.net, config.objective, setup.data.tokenizer),
-                setup.clock.steps(chosen.interval),
+                setup.schedule.to_steps(chosen.interval),
             )
             yield Samples(chosen, every, writer, self.model, self.weights, store, ranks, config.seed)
 

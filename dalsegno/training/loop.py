@@ -74,7 +74,7 @@ def _run_attempt(
     preemption = Preemption(setup.parallel_dims.ranks, reasons, on_step=lambda: setattr(stop, "starting", False))
     attempt = Attempt(setup, location, [*callbacks, watchdog, preemption])
     with contextlib.closing(attempt):
-        if attempt.step >= setup.clock.total and not attempt.validation_is_owed and attempt.start.saved:
+        if attempt.step >= setup.schedule.total_steps and not attempt.validation_is_owed and attempt.start.saved:
             attempt.saver.finish(patience)
             log.info(
                 f"The run in {location} has already finished, at step {attempt.step}. Raise max_duration to go on."

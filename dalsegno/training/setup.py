@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dalsegno.config.errors import conflicts_as_user_error
-from dalsegno.config.run import Clock, RunConfig
+from dalsegno.config.run import RunConfig
 from dalsegno.planning.machine import Machine, configure_machine
 from dalsegno.planning.sizing import MemoryEstimator
 from dalsegno.training.kernel_choice import choose_kernels, describe_kernels
@@ -26,6 +26,7 @@ from llm.optim.averages import WeightAverage
 from llm.optim.groups import parameter_groups
 from llm.parallel.mesh import ParallelDims, init_distributed
 from llm.parallel.parallelize import parallelize
+from llm.schedule import Schedule
 from llm.training.composer_model import LanguageModel
 
 log = logging.getLogger("dalsegno")
@@ -38,7 +39,7 @@ class Setup:
     parallel_dims: ParallelDims
     objective: Objective
     data: Data
-    clock: Clock
+    schedule: Schedule
     peak_flops: float  # of all ranks together
     peak_origin: str
     microbatch: int
@@ -56,7 +57,7 @@ class Setup:
         return self
 
     def new_averages(self) -> dict[str, WeightAverage]:
-        steps, chosen = self.clock.steps, self.config.callbacks.averaging
+        steps, chosen = self.schedule.to_steps, self.config.callbacks.averaging
         return {name: WeightAverage(own, steps(own.start), steps(own.period)) for name, own in chosen.items()}
 
     def build_model(self) -> LanguageModel:
@@ -80,9 +81,9 @@ def build_setup(config: RunConfig) -> Setup:
     objective = build_objective(config.objective, config.model, config.seed)
     data = build_data(config, sources, objective, parallel_dims)
     rows = config.global_train_batch_size
-    clock = Clock(config, rows * data.train.tokens_per_sequence, data.train.sequences_per_epoch / rows)
+    schedule = config.build_schedule(rows * data.train.tokens_per_sequence, data.train.sequences_per_epoch / rows)
     with conflicts_as_user_error():
-        config.phases(clock)
+        config.phases(schedule)
     rate, origin = peak_flops(machine.device, machine.dtype)
     microbatch = _microbatch(config, machine, parallel_dims)
     kernels = parallel_dims.ranks.on_rank_zero(lambda: choose_kernels(config, machine, microbatch))
@@ -92,7 +93,7 @@ def build_setup(config: RunConfig) -> Setup:
         parallel_dims,
         objective,
         data,
-        clock,
+        schedule,
         parallel_dims.ranks.sum([rate])[0],
         origin,
         microbatch,
@@ -116,10 +117,10 @@ def _microbatch(config: RunConfig, machine: Machine, parallel_dims: ParallelDims
 
 
 def summarize(setup: Setup, net: Transformer, folder: str) -> None:
-    config, clock, loader, machine = setup.config, setup.clock, setup.data.train, setup.machine
+    config, schedule, loader, machine = setup.config, setup.schedule, setup.data.train, setup.machine
     rows, tokens, count = (
         config.global_train_batch_size,
-        clock.total * clock.tokens_per_step,
+        schedule.total_steps * schedule.tokens_per_step,
         net.active_parameter_count(),
     )
     size = f"{config.model.n_layers} layers of width {config.model.d_model}"
@@ -133,7 +134,7 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
         ("model", f"{net.parameter_count():,} parameters{active}; {size}"),
         ("layout", ", ".join(filter(None, [setup.parallel_dims.describe(), machine.precision, *how]))),
         ("batch", f"{rows} rows of {config.max_seq_len} tokens, {setup.microbatch} at a time on each rank"),
-        ("duration", f"{clock.total:,} steps, {tokens:,.0f} tokens ({tokens / count:.1f} a parameter)"),
+        ("duration", f"{schedule.total_steps:,} steps, {tokens:,.0f} tokens ({tokens / count:.1f} a parameter)"),
         ("optimizer", _rates(config.optimizer, net)),
         ("tokenizer", str(setup.data.tokenizer)),
     ]
@@ -143,7 +144,7 @@ def summarize(setup: Setup, net: Transformer, folder: str) -> None:
     repeated = []
     for (name, source), share in zip(loader.sources.items(), loader.shares, strict=True):
         passes, part = (
-            clock.total * rows * share / source.num_sequences,
+            schedule.total_steps * rows * share / source.num_sequences,
             share * source.num_tokens / source.num_sequences / loader.tokens_per_sequence,
         )
         mixed = f"{name} ({part:.0%} of tokens): " if len(loader.sources) > 1 else ""

@@ -29,7 +29,7 @@ def task_callbacks(setup: Setup, model: LanguageModel, weights: EvalWeights) -> 
             return config.eval_first
         if config.eval_interval is None:
             return False
-        return step % setup.clock.steps(config.eval_interval) == 0 or step == setup.clock.total
+        return step % setup.schedule.to_steps(config.eval_interval) == 0 or step == setup.schedule.total_steps
 
     tasks = {}
     for name, task_config in config.eval_tasks.items():

@@ -107,7 +107,9 @@ def validation_is_due(setup: Setup, step: int) -> bool:
     interval = setup.config.eval_interval
     if step == 0 or not setup.data.validation:
         return setup.config.eval_first and bool(setup.data.validation)
-    return interval is not None and (step % setup.clock.steps(interval) == 0 or step == setup.clock.total)
+    return interval is not None and (
+        step % setup.schedule.to_steps(interval) == 0 or step == setup.schedule.total_steps
+    )
 
 
 def assemble(
@@ -119,8 +121,13 @@ def assemble(
     algorithms: Sequence[Algorithm],
     step: int,
 ) -> Trainer:
-    config, parallel_dims, total, optimizer = setup.config, setup.parallel_dims, setup.clock.total, weights.optimizer
-    warmup, decay = config.phases(setup.clock)
+    config, parallel_dims, total, optimizer = (
+        setup.config,
+        setup.parallel_dims,
+        setup.schedule.total_steps,
+        weights.optimizer,
+    )
+    warmup, decay = config.phases(setup.schedule)
     # A torch scheduler, since Composer's own kind reads the step count before it has advanced.
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: lr_multiplier(config.scheduler, step + done, total=total, warmup=warmup, decay=decay)
