@@ -11,10 +11,10 @@ from composer import Algorithm, Callback, State
 
 from callbacks.checkpointer import Checkpointer
 from callbacks.compile_cache import CompileCache
-from callbacks.console import Console
+from callbacks.console_logger import ConsoleLogger
 from callbacks.metrics_file import MetricsFile
 from callbacks.profiler import Profiler
-from callbacks.samples import Samples
+from callbacks.sample_generator import SampleGenerator
 from dalsegno import __version__
 from dalsegno.training.extensions import build_custom, stored_state
 from dalsegno.training.loggers import build_loggers
@@ -88,7 +88,7 @@ class Attempt:
         loggers = []
         if ranks.rank == 0:
             self.metrics = MetricsFile(self.folder.disk.local_path("metrics.jsonl"), start.metrics, start.step)
-            loggers = [self.metrics, Console(setup.schedule.to_steps(config.console_log_interval))]
+            loggers = [self.metrics, ConsoleLogger(setup.schedule.to_steps(config.console_log_interval))]
             loggers += build_loggers(setup, self.folder, start)
         callbacks, parameters = [*built_in, *own_callbacks.values(), *last], set(self.model.parameters())
         algorithms = [*own_algorithms.values(), *algorithms]
@@ -156,7 +156,7 @@ class Attempt:
                 TextGenerator(self.model.net, config.objective, setup.data.tokenizer),
                 setup.schedule.to_steps(chosen.interval),
             )
-            yield Samples(chosen, every, writer, self.model, self.weights, store, ranks, config.seed)
+            yield SampleGenerator(chosen, every, writer, self.model, self.weights, store, ranks, config.seed)
 
     def _small_files(self, state: State) -> SmallFiles:
         if self.folder.ranks.rank:

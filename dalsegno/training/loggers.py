@@ -6,7 +6,7 @@ from typing import Any
 
 from composer.loggers import LoggerDestination
 
-from callbacks.relay import Relay
+from callbacks.background_logger import BackgroundLogger
 from dalsegno.training.resume import StartingPoint
 from dalsegno.training.setup import Setup
 from llm.checkpoint.folder import RunFolder
@@ -28,7 +28,7 @@ def build_loggers(setup: Setup, folder: RunFolder, start: StartingPoint) -> list
         has_local_save_folder = bool(config.save_folder) and not folder.remote
         default_dir = folder.disk.root if has_local_save_folder else cache_root()  # either outlives the process
         trackers.append(_build_wandb(config.loggers.wandb, folder, default_dir, config.model_dump(mode="json")))
-    return [Relay(tracker, start.metrics, start.step) for tracker in trackers]
+    return [BackgroundLogger(tracker, start.metrics, start.step) for tracker in trackers]
 
 
 def _build_tensorboard(config: TensorBoardConfig, folder: RunFolder, run_name: str) -> TensorBoard:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 import psutil
 from composer import Callback
 
+from callbacks.background_logger import BackgroundLogger
 from callbacks.nan_guard import Diverged
-from callbacks.preemption import Preemption, Stopped
-from callbacks.relay import Relay
+from callbacks.stop_coordinator import StopCoordinator, TrainingStopped
 from callbacks.watchdog import Watchdog
 from dalsegno.config.run import RunConfig
 from dalsegno.report.page import REPORT, render
@@ -71,7 +71,7 @@ def _run_attempt(
         SIGNAL: lambda: stop.requested_at is not None,
         TIME_LIMIT: lambda: time.time() >= deadline,
     }
-    preemption = Preemption(setup.parallel_dims.ranks, reasons, on_step=lambda: setattr(stop, "starting", False))
+    preemption = StopCoordinator(setup.parallel_dims.ranks, reasons, on_step=lambda: setattr(stop, "starting", False))
     attempt = Attempt(setup, location, [*callbacks, watchdog, preemption])
     with contextlib.closing(attempt):
         if attempt.step >= setup.schedule.total_steps and not attempt.validation_is_owed and attempt.start.saved:
@@ -90,7 +90,7 @@ def _run_attempt(
             watchdog.relax()
             _roll_back(attempt, error, stop)
             return None
-        except Stopped as stopped:
+        except TrainingStopped as stopped:
             reason = stopped.reason
         stop.starting = False
         watchdog.relax()
@@ -110,7 +110,7 @@ def _wrap_up(attempt: Attempt, stop: StopRequest, report: bool = True) -> None:
     def may_wait(limit: float) -> bool:
         return time.monotonic() - began < limit and (stop.requested_at is None or stop.time_left() > 0)
 
-    relays = [logger for logger in trainer.logger.destinations if isinstance(logger, Relay)]
+    relays = [logger for logger in trainer.logger.destinations if isinstance(logger, BackgroundLogger)]
     for relay in relays:
         relay.close(trainer.state, trainer.logger)
     if report and folder.ranks.rank == 0 and attempt.setup.config.save_folder:

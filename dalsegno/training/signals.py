@@ -20,8 +20,8 @@ _STOP_KEY = "stop-during-start-up"
 class StopRequest:
     """Records that this rank was asked to stop.
 
-    The ranks act on it together at the end of a step, in callbacks/preemption.py. During start-up there is nothing
-    to save, so the rank tells the others and exits.
+    The ranks act on it together at the end of a step, in callbacks/stop_coordinator.py. During start-up there is
+    nothing to save, so the rank tells the others and exits.
     """
 
     def __init__(self) -> None:

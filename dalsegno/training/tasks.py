@@ -2,7 +2,7 @@
 
 from composer import Callback
 
-from callbacks.tasks import Tasks
+from callbacks.task_evaluator import TaskEvaluator
 from dalsegno.training.setup import Setup
 from llm.config.base import seconds
 from llm.config.tasks import TaskConfig
@@ -35,7 +35,7 @@ def task_callbacks(setup: Setup, model: LanguageModel, weights: EvalWeights) -> 
     for name, task_config in config.eval_tasks.items():
         tasks[name] = _load_task(task_config, setup.data.tokenizer, setup.parallel_dims, seconds(config.store_timeout))
     batch_tokens = setup.microbatch * config.max_seq_len
-    return [Tasks(tasks, model, weights, batch_tokens, is_due)]
+    return [TaskEvaluator(tasks, model, weights, batch_tokens, is_due)]
 
 
 def _load_task(

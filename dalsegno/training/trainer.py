@@ -10,18 +10,18 @@ from composer import Algorithm, Callback, DataSpec, Evaluator, Event, State, Tim
 from composer.devices import DeviceCPU, DeviceGPU
 from composer.loggers import LoggerDestination
 
-from callbacks.averaging import Averaging, OnceUpdated
-from callbacks.deferred_sync import DeferredSync
+from callbacks.deferred_gradient_sync import DeferredGradientSync
 from callbacks.garbage_collection import GarbageCollection
 from callbacks.gradients import Gradients
 from callbacks.load_balancing import LoadBalancing
 from callbacks.loss_scaler import LossScaler
 from callbacks.nan_guard import NanGuard
-from callbacks.stability import Stability
+from callbacks.stability_monitor import StabilityMonitor
 from callbacks.step_seed import StepSeed
-from callbacks.step_split import StepSplit
-from callbacks.throughput import Throughput
-from callbacks.validation import Validation
+from callbacks.step_timer import StepTimer
+from callbacks.throughput_monitor import ThroughputMonitor
+from callbacks.validation_metrics import ValidationMetrics
+from callbacks.weight_averaging import AverageEvalLoader, WeightAveraging
 from dalsegno.training.setup import Setup
 from llm import compat
 from llm.objectives.base import Batch
@@ -78,8 +78,8 @@ def core_callbacks(setup: Setup, model: LanguageModel, weights: EvalWeights, sta
     byte_lengths[: setup.data.tokenizer.vocab_size] = torch.from_numpy(setup.data.tokenizer.byte_lengths())
     callbacks = [
         StepSeed(config.seed, parallel_dims.ranks.rank),
-        DeferredSync(model.net) if config.parallelism.defer_gradient_sync else None,
-        Stability(model.net, chosen.stability.batch_interval, status, parallel_dims.ranks)
+        DeferredGradientSync(model.net) if config.parallelism.defer_gradient_sync else None,
+        StabilityMonitor(model.net, chosen.stability.batch_interval, status, parallel_dims.ranks)
         if chosen.stability
         else None,
         LoadBalancing(model.net, chosen.load_balancing, status, config.parallelism.tensor_degree)
@@ -88,11 +88,11 @@ def core_callbacks(setup: Setup, model: LanguageModel, weights: EvalWeights, sta
         Gradients(status, config.optimizer.clip_norm),
         LossScaler(status) if setup.machine.precision == "amp_fp16" else None,
         NanGuard(chosen.nan_guard, status) if chosen.nan_guard else None,
-        Validation(status, parallel_dims, byte_lengths.to(parallel_dims.device)),
-        Averaging(weights, model, status, parallel_dims.ranks),
+        ValidationMetrics(status, parallel_dims, byte_lengths.to(parallel_dims.device)),
+        WeightAveraging(weights, model, status, parallel_dims.ranks),
         GarbageCollection(chosen.garbage_collection.batch_interval) if chosen.garbage_collection else None,
-        StepSplit(model.net, weights.optimizer, parallel_dims, status),
-        Throughput(
+        StepTimer(model.net, weights.optimizer, parallel_dims, status),
+        ThroughputMonitor(
             status,
             model.net.flops_per_token(),
             setup.peak_flops,
@@ -142,7 +142,9 @@ def assemble(
 
     sets: dict[str, Any] = dict(setup.data.validation)
     for key, average in weights.averages.items():
-        sets |= {f"average/{key}/{name}": OnceUpdated(own, average) for name, own in setup.data.validation.items()}
+        sets |= {
+            f"average/{key}/{name}": AverageEvalLoader(own, average) for name, own in setup.data.validation.items()
+        }
     evaluators = [
         Evaluator(
             label=name,

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 from wandb.proto.wandb_internal_pb2 import Record
 
-from callbacks import relay as relays
+from callbacks import background_logger
 from dalsegno import messages
 from dalsegno.commands.printing import show
 from dalsegno.config.load import load_config, recipes
@@ -42,7 +42,7 @@ def _nothing_leaves_the_machine(monkeypatch, tmp_path):
     for name, value in settings.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     monkeypatch.delenv("WANDB_DIR", raising=False)
-    monkeypatch.setattr(relays, "_complained", set())
+    monkeypatch.setattr(background_logger, "_complained", set())
 
 
 def board(folder, tag):
@@ -117,18 +117,18 @@ def test_tensorboard_and_the_report_reach_an_object_store_while_wandb_fails(new_
 
 
 def attempt(tracker, steps, history=()):
-    """Passes the steps through a relay, with each loss equal to the step plus a tenth of the tracker's attempt."""
+    """Passes the steps through a logger, with each loss equal to the step plus a tenth of the tracker's attempt."""
     lines = b"".join(json.dumps({"step": step, "loss": step}).encode() + b"\n" for step in history)
-    relay = relays.Relay(tracker, lines, max(history, default=0))
+    logger = background_logger.BackgroundLogger(tracker, lines, max(history, default=0))
     for step in steps:
-        relay.log_step(step, {"loss": step + tracker.attempt / 10, "bad": None, "remark": "text"})
-    return relay
+        logger.log_step(step, {"loss": step + tracker.attempt / 10, "bad": None, "remark": "text"})
+    return logger
 
 
-def close(relay, patience=20):
-    relay.close(SimpleNamespace(timestamp=1, max_duration=1), None)
+def close(logger, patience=20):
+    logger.close(SimpleNamespace(timestamp=1, max_duration=1), None)
     deadline = time.monotonic() + patience
-    relay.wait(lambda: time.monotonic() < deadline)
+    logger.wait(lambda: time.monotonic() < deadline)
 
 
 def test_tensorboard_catches_up_with_a_checkpoint_and_forgets_lost_steps(tmp_path, monkeypatch):
@@ -194,9 +194,9 @@ def warnings(monkeypatch):
 @pytest.mark.parametrize("method", ["open", "write", "flush", "close"])
 def test_a_tracker_that_raises_is_named_once(method, warnings):
     for _ in range(2):  # as after a roll-back
-        relay = attempt(tracker := Faulty(method, lambda: 1 / 0), range(1, 4))
+        logger = attempt(tracker := Faulty(method, lambda: 1 / 0), range(1, 4))
         assert method == "close" or tracker.reached.wait(20)
-        close(relay)
+        close(logger)
     assert [text.partition(":")[0] for text in warnings] == ["Faulty failed (ZeroDivisionError"]
     assert tracker.steps == ([1, 2, 3] if method in ("flush", "close") else [])
 
@@ -204,15 +204,15 @@ def test_a_tracker_that_raises_is_named_once(method, warnings):
 @pytest.mark.parametrize("method", ["open", "write"])
 def test_a_tracker_that_hangs_holds_up_nothing_and_gets_its_rows_later(method, warnings, monkeypatch):
     release = threading.Event()
-    relay = attempt(tracker := Faulty(method, release.wait), [1])
+    logger = attempt(tracker := Faulty(method, release.wait), [1])
     assert tracker.reached.wait(20)
-    monkeypatch.setattr(relays, "STUCK_AFTER", 0)
+    monkeypatch.setattr(background_logger, "STUCK_AFTER", 0)
     for step in range(2, 100):
-        relay.log_step(step, {"loss": 1})
-    close(relay, patience=0.1)
+        logger.log_step(step, {"loss": 1})
+    close(logger, patience=0.1)
     assert len(warnings) == 1 and "not keeping up" in warnings[0] and not tracker.steps
     release.set()
-    close(relay)
+    close(logger)
     assert tracker.steps == list(range(1, 100))
 
 

@@ -15,7 +15,7 @@ from composer import Callback, Event
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from callbacks.step_split import StepSplit
+from callbacks.step_timer import StepTimer
 from llm import compat
 from llm.kernels.host_copy import HostCopy
 from llm.training.step import StepStatus
@@ -148,7 +148,7 @@ def test_a_step_with_experts_and_averages_waits_once(new_run):
 
 def test_stability_metrics_add_one_wait_to_the_steps_that_they_measure(new_run):
     run = new_run(MICROBATCHES, "precision=amp_fp16", "callbacks.stability.batch_interval=2")
-    assert watch(run)[0].steps == [ONE_WAIT, [*ONE_WAIT, "callbacks/stability.py"]] * 3
+    assert watch(run)[0].steps == [ONE_WAIT, [*ONE_WAIT, "callbacks/stability_monitor.py"]] * 3
 
 
 class StockComposer(Callback):
@@ -226,7 +226,7 @@ def test_on_a_gpu_the_update_is_timed_with_the_next_step_and_validation_with_non
     monkeypatch.setattr(torch.cuda, "Event", gpu.event)
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
     layout = SimpleNamespace(device=torch.device("cuda"), ranks=SimpleNamespace(world_size=1))
-    split = StepSplit(None, optimizer, layout, StepStatus())
+    split = StepTimer(None, optimizer, layout, StepStatus())
     state = SimpleNamespace(batch={"last_part": True})
 
     def step(loading):

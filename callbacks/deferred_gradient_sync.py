@@ -5,7 +5,7 @@ from typing import Any
 from composer import Callback, Logger, State
 
 
-class DeferredSync(Callback):
+class DeferredGradientSync(Callback):
     def __init__(self, net: Any) -> None:
         self.net = net
 

@@ -11,7 +11,7 @@ from llm.parallel.mesh import ParallelDims
 from llm.training.step import StepStatus
 
 
-class Validation(Callback):
+class ValidationMetrics(Callback):
     def __init__(self, status: StepStatus, parallel_dims: ParallelDims, byte_lengths: torch.Tensor) -> None:
         self.status, self.parallel_dims, self.byte_lengths = status, parallel_dims, byte_lengths
         self._sums: dict[str, torch.Tensor] = {}

@@ -19,7 +19,7 @@ STUCK_AFTER = 120.0  # seconds in one call
 RETRY_AFTER = 60.0  # seconds between tries to open
 
 
-class Relay(StepLogger):
+class BackgroundLogger(StepLogger):
     def __init__(self, tracker: Tracker, history: bytes, step: int) -> None:
         """`history` is metrics.jsonl at the checkpoint of `step`, from which the tracker gets what it has missed."""
         super().__init__()

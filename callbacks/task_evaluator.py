@@ -13,7 +13,7 @@ from llm.training.composer_model import LanguageModel
 log = logging.getLogger("dalsegno")
 
 
-class Tasks(Callback):
+class TaskEvaluator(Callback):
     def __init__(
         self,
         tasks: dict[str, MultipleChoiceTask],

@@ -23,7 +23,7 @@ from llm.training.composer_model import LanguageModel
 log = logging.getLogger("dalsegno")
 
 
-class Samples(Callback):
+class SampleGenerator(Callback):
     """All ranks draw the same samples, since a sharded model needs them all. Rank 0 scores and stores them."""
 
     state_key = "Samples"

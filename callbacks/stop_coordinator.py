@@ -7,7 +7,7 @@ from composer import Callback, Logger, State
 from llm.parallel.ranks import Ranks
 
 
-class Stopped(Exception):
+class TrainingStopped(Exception):
     """Leaves `fit()` at once. Composer's `stop_training()` would rewrite the duration and start a validation."""
 
     def __init__(self, reason: str) -> None:
@@ -15,7 +15,7 @@ class Stopped(Exception):
         self.reason = reason
 
 
-class Preemption(Callback):
+class StopCoordinator(Callback):
     def __init__(self, ranks: Ranks, reasons: dict[str, Callable[[], bool]], on_step: Callable[[], None]) -> None:
         """`on_step` hears that a step is finished, so that there is now something to lose."""
         self.ranks, self.reasons, self.on_step = ranks, reasons, on_step
@@ -34,4 +34,4 @@ class Preemption(Callback):
         votes = self.ranks.sum([holds() for holds in self.reasons.values()])
         for reason, count in zip(self.reasons, votes, strict=True):
             if count:
-                raise Stopped(reason)
+                raise TrainingStopped(reason)

@@ -24,7 +24,7 @@ OTHER = "other"  # the trainer's own work, which is part of the step
 BETWEEN_STEPS = "between_steps"  # validation and saving, which are not
 
 
-class StepSplit(Callback):
+class StepTimer(Callback):
     """Times each step and its phases, by marking the moment at which each phase begins.
 
     Communication is what computation does not hide: waits between sharded blocks, and after the backward pass.

@@ -15,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 log = logging.getLogger("dalsegno")
 
 
-class Console(LoggerDestination):
+class ConsoleLogger(LoggerDestination):
     def __init__(self, interval: int) -> None:
         self.interval = interval
         self._latest: dict[str, Any] = {}

@@ -19,7 +19,7 @@ from llm.training.step import StepStatus
 log = logging.getLogger("dalsegno")
 
 
-class Averaging(Callback):
+class WeightAveraging(Callback):
     """A validation set labelled `average/<name>/<set>` sees that average; any other sees the live weights."""
 
     state_key = "Averaging"
@@ -75,7 +75,7 @@ class Averaging(Callback):
                 log.info(f"The average {name} is no longer in the config, so it is left behind.")
 
 
-class OnceUpdated:
+class AverageEvalLoader:
     """A validation set that is empty until its average has something to show."""
 
     def __init__(self, batches: Iterable[Batch], average: WeightAverage) -> None:

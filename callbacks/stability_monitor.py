@@ -16,7 +16,7 @@ from llm.training.step import StepStatus
 _LOGITS_AT_ONCE = 2**25
 
 
-class Stability(Callback):
+class StabilityMonitor(Callback):
     """Logs the statistics of every `batch_interval`-th step. It must run before clipping.
 
     Such a step costs a copy of the weights, a second output projection, and a second wait for the device: the size

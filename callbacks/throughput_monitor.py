@@ -11,8 +11,8 @@ from composer import Callback, Logger, State
 from llm.training.step import StepStatus
 
 
-class Throughput(Callback):
-    """Logs tokens a second, MFU and peak memory. It runs after `StepSplit`, which times the step."""
+class ThroughputMonitor(Callback):
+    """Logs tokens a second, MFU and peak memory. It runs after `StepTimer`, which times the step."""
 
     state_key = "Throughput"
 
