@@ -7,11 +7,11 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any
 
 import torch.distributed as dist
 from composer import Callback, Event, Logger, State
 
+from llm.compat.torch import default_store
 from llm.errors import EXIT_UNAVAILABLE
 
 _ROLL_CALL = 3.0  # seconds for the other ranks to say where they are
@@ -71,7 +71,7 @@ def _roll_call(report: list[str]) -> None:
     }
     if dist.is_initialized():
         with contextlib.suppress(RuntimeError):  # rank 0 has already gone
-            store: Any = dist.distributed_c10d._get_default_store()
+            store = default_store()
             store.set(f"roll-call/{dist.get_rank()}", places[dist.get_rank()])
             time.sleep(_ROLL_CALL)
             for rank in range(dist.get_world_size()):

@@ -4,7 +4,6 @@ import random
 import warnings
 
 import torch
-import torch._dynamo  # a device mesh imports it, which would take seconds out of the time that the ranks have to meet
 import torch.distributed as dist
 from torch import Tensor
 
@@ -12,9 +11,12 @@ from dalsegno.config.run import RunConfig
 from dalsegno.doctor.check import Failure, Skipped
 from dalsegno.planning.gpu_count import visible_gpus
 from dalsegno.planning.machine import Machine, configure_machine
+from llm.compat.torch import import_compiler
 from llm.config.parallel import ParallelConfig
 from llm.kernels.race import agrees
 from llm.parallel.mesh import init_distributed
+
+import_compiler()  # now, so that it takes none of the time that the ranks have to meet
 
 _MESSAGE_ELEMENTS = 2**20  # large enough that NCCL uses the protocols that gradients will
 

@@ -7,9 +7,6 @@ from dalsegno.config.run import RunConfig
 
 
 def check_libraries(config: RunConfig) -> str:
-    from llm import compat
-
-    compat.import_composer()
     importlib.import_module("dalsegno.training.loop")
     packages = {
         "torch": "torch",

@@ -91,9 +91,6 @@ def _train(arguments: Sequence[str], stop: StopRequest, callbacks: Callable[[], 
     with conflicts_as_user_error():
         config.check_ranks(world_size, local_world_size)
 
-    from llm import compat
-
-    compat.import_composer()
     from dalsegno.training.loop import train
 
     return train(config, stop, callbacks)

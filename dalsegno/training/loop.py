@@ -21,9 +21,9 @@ from dalsegno.report.runs import describe_run
 from dalsegno.training.attempt import Attempt
 from dalsegno.training.setup import Setup, build_setup, summarize
 from dalsegno.training.signals import StopRequest
-from llm import compat
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.records import Rollback
+from llm.compat.composer import forget_closed_trainers
 from llm.config.base import seconds
 from llm.errors import EXIT_STOPPED, RunError, Unavailable
 
@@ -52,7 +52,7 @@ def train(config: RunConfig, stop: StopRequest, callbacks: Callable[[], Sequence
 
 def _free_last_attempt() -> None:
     """Free the model and optimizer of an attempt that was rolled back. The next attempt needs their memory."""
-    compat.forget_closed_trainers()
+    forget_closed_trainers()
     # The last step's autograd graph holds FSDP's hooks, and through them the weights, by references that Python's
     # collector cannot see. So one pass frees the graph, and only a second can free the weights.
     gc.collect()

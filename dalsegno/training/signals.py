@@ -78,11 +78,11 @@ class StopRequest:
 
 def _call_rendezvous_store(method: str, *arguments: Any) -> Any:
     """Call a method of torch.distributed's key-value store. Returns None while there is no such store."""
-    c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    if c10d is None:
+    torch_compat = sys.modules.get("llm.compat.torch")  # importing it here would import torch, which takes seconds
+    if torch_compat is None:
         return None
     try:
-        store = c10d._get_default_store()
+        store = torch_compat.default_store()
         return getattr(store, method)(*arguments)
     except (AttributeError, ValueError, RuntimeError):  # still importing, no process group yet, or rank 0 has gone
         return None

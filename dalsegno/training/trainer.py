@@ -1,6 +1,5 @@
 """Composer's Trainer, assembled for a model that already has its starting values."""
 
-import contextlib
 import datetime
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +22,8 @@ from callbacks.throughput_monitor import ThroughputMonitor
 from callbacks.validation_metrics import ValidationMetrics
 from callbacks.weight_averaging import AverageEvalLoader, WeightAveraging
 from dalsegno.training.setup import Setup
-from llm import compat
+from llm.compat import composer as composer_compat
+from llm.compat.torch import keep_compile_cache, skip_ddp_timings
 from llm.objectives.base import Batch
 from llm.optim.averages import EvalWeights
 from llm.optim.schedules import lr_multiplier
@@ -154,36 +154,34 @@ def assemble(
         )
         for name, loader in sets.items()
     ]
-    compat.skip_cpu_survey()
-    compat.keep_compile_cache()
     gpu = parallel_dims.device.type == "cuda"
-    with contextlib.nullcontext() if algorithms else compat.without_algorithm_passes():
-        trainer = Trainer(
-            run_name=config.run_name,
-            seed=config.seed % 2**31,
-            model=model,
-            optimizers=optimizer,
-            schedulers=scheduler,
-            step_schedulers_every_batch=True,
-            train_dataloader=_spec(setup.data.train, parallel_dims, batch_transforms=add_totals),
-            spin_dataloaders=False,
-            eval_dataloader=evaluators or None,
-            max_duration=f"{total}ba",
-            device_train_microbatch_size=setup.microbatch,
-            device=PlacedGPU() if gpu else PlacedCPU(),
-            # Composer refuses 16 bits on a CPU, and its float16 scaler knows nothing of shards or of the NaN guard.
-            precision="amp_bf16" if gpu and setup.machine.precision == "amp_bf16" else "fp32",
-            algorithms=[
-                *algorithms,
-                *[FixedBuckets()] * (not parallel_dims.fsdp_enabled and parallel_dims.ranks.world_size > 2),
-            ],
-            ddp_sync_strategy="single_auto_sync",
-            callbacks=[callback for callback in callbacks if not isinstance(callback, LoggerDestination)],
-            loggers=[*loggers, *(callback for callback in callbacks if isinstance(callback, LoggerDestination))],
-            progress_bar=False,
-        )
-    compat.remove_composer_waits(trainer, parallel_dims.ranks)
-    compat.skip_ddp_timings(trainer.state.model)
+    trainer = Trainer(
+        run_name=config.run_name,
+        seed=config.seed % 2**31,
+        model=model,
+        optimizers=optimizer,
+        schedulers=scheduler,
+        step_schedulers_every_batch=True,
+        train_dataloader=_spec(setup.data.train, parallel_dims, batch_transforms=add_totals),
+        spin_dataloaders=False,
+        eval_dataloader=evaluators or None,
+        max_duration=f"{total}ba",
+        device_train_microbatch_size=setup.microbatch,
+        device=PlacedGPU() if gpu else PlacedCPU(),
+        # Composer refuses 16 bits on a CPU, and its float16 scaler knows nothing of shards or of the NaN guard.
+        precision="amp_bf16" if gpu and setup.machine.precision == "amp_bf16" else "fp32",
+        algorithms=[
+            *algorithms,
+            *[FixedBuckets()] * (not parallel_dims.fsdp_enabled and parallel_dims.ranks.world_size > 2),
+        ],
+        ddp_sync_strategy="single_auto_sync",
+        callbacks=[callback for callback in callbacks if not isinstance(callback, LoggerDestination)],
+        loggers=[*loggers, *(callback for callback in callbacks if isinstance(callback, LoggerDestination))],
+        progress_bar=False,
+    )
+    keep_compile_cache()  # only now: the Trainer imports torchao, through transformers
+    composer_compat.remove_composer_waits(trainer, parallel_dims.ranks)
+    skip_ddp_timings(trainer.state.model)
     return trainer
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from llm.compat.tiktoken import mergeable_ranks, special_tokens, split_pattern
 from llm.data.byte_level import BYTE_CHARACTERS
 from llm.errors import UserError
 
@@ -14,10 +15,10 @@ _TEST_TEXT = "It's 1234567 o'CLOCK,\r\n\n  naïve 東京 🙂\t\tdef f(x):  \n  
 def from_tiktoken(name: str) -> tokenizers.Tokenizer:
     """Convert an encoding such as `o200k_base`, and check on a test text that both give the same token ids."""
     encoding = _load_encoding(name)
-    bpe = models.BPE(_vocabulary(encoding), _merges(encoding._mergeable_ranks), ignore_merges=True)
+    bpe = models.BPE(_vocabulary(encoding), _merges(mergeable_ranks(encoding)), ignore_merges=True)
     backend = tokenizers.Tokenizer(bpe)
     # In the regex dialect of `tokenizers`, {1,3}+ repeats and is not possessive, and $ ends any line.
-    pattern = encoding._pat_str.replace("{1,3}+", "{1,3}").replace("$", r"\z")
+    pattern = split_pattern(encoding).replace("{1,3}+", "{1,3}").replace("$", r"\z")
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"),
@@ -25,7 +26,7 @@ def from_tiktoken(name: str) -> tokenizers.Tokenizer:
         ]
     )
     backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(list(encoding._special_tokens))
+    backend.add_special_tokens(list(special_tokens(encoding)))
     if backend.encode(_TEST_TEXT).ids != encoding.encode_ordinary(_TEST_TEXT):
         raise UserError(f"{name} does not give tiktoken's token ids once converted. Use a Hugging Face copy of it.")
     return backend
@@ -53,8 +54,8 @@ def _to_byte_characters(token: bytes) -> str:
 
 def _vocabulary(encoding: Any) -> dict[str, int]:
     """Map tokens to ids. Unused ids get placeholders, because `tokenizers` complains of gaps on stdout."""
-    vocabulary = {_to_byte_characters(token): rank for token, rank in encoding._mergeable_ranks.items()}
-    vocabulary.update(encoding._special_tokens)
+    vocabulary = {_to_byte_characters(token): rank for token, rank in mergeable_ranks(encoding).items()}
+    vocabulary.update(special_tokens(encoding))
     unused_ids = set(range(encoding.n_vocab)) - set(vocabulary.values())
     for token_id in unused_ids:
         vocabulary[f"<|unused {token_id}|>"] = token_id

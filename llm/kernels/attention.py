@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from llm.compat.torch import compiler_knows_cudnn_layout
+
 SDPA_BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -23,14 +25,7 @@ if importlib.util.find_spec("torch.nn.attention.varlen"):
     _VARLEN_OPTIONS = frozenset(inspect.signature(varlen_attn).parameters)
 
 
-def _compiler_knows_cudnn_layout() -> bool:
-    """cuDNN's output has the memory layout of q. torch 2.7 tells the compiler that it is contiguous."""
-    q = torch.empty(2, 8, 2, 8, device="meta").transpose(1, 2)
-    output = torch.ops.aten._scaled_dot_product_cudnn_attention(q, q, q, None, True)[0]
-    return output.stride() == q.stride()
-
-
-_CUDNN_NEEDS_CONTIGUOUS_QUERIES = not _compiler_knows_cudnn_layout()
+_CUDNN_NEEDS_CONTIGUOUS_QUERIES = not compiler_knows_cudnn_layout()
 
 
 def sdpa(

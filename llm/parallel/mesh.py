@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from llm import compat
+from llm.compat.torch import use_blocking_nccl_calls
 from llm.config.parallel import ParallelConfig
 from llm.parallel.ranks import NO_TIMEOUT, Ranks
 
@@ -71,7 +71,7 @@ def _init_process_group(device: torch.device, world: int) -> None:
     if world == 1:
         options.update(store=dist.HashStore(), rank=0, world_size=1)
     if device.type == "cuda":
-        compat.use_blocking_nccl_calls()
+        use_blocking_nccl_calls()
         # Without `device_id`, a barrier guesses this rank's GPU, and a wrong guess hangs.
         dist.init_process_group("nccl", device_id=device, **options)
     else:

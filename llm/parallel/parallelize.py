@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from llm import compat
+from llm.compat.torch import fix_cpu_sharding
 from llm.model.feed_forwards.backends import choose_backend
 from llm.model.feed_forwards.moe import Experts
 from llm.model.transformer import Transformer
@@ -51,7 +51,7 @@ def _experts(root: nn.Module) -> list[Experts]:
 def _shard(net: Transformer, parallel_dims: ParallelDims, dtype: torch.dtype) -> None:
     config, shards = parallel_dims.config, parallel_dims.mesh["shard"].size()
     if parallel_dims.device.type == "cpu":
-        compat.fix_cpu_sharding()
+        fix_cpu_sharding()
     options: dict[str, Any] = {
         "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     }

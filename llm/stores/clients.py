@@ -56,17 +56,19 @@ def _s3_client(bucket: str, **settings: Any) -> S3Store:
 def _settings_from_boto3(bucket: str) -> dict[str, Any]:
     """Credentials and endpoint from where obstore does not look: profiles, single sign-on, and IAM roles."""
     import boto3
+    import botocore.session
     from botocore.exceptions import BotoCoreError
     from obstore.auth.boto3 import Boto3CredentialProvider
 
     try:
-        session = boto3.Session()
+        core_session = botocore.session.get_session()
+        session = boto3.Session(botocore_session=core_session)
         if session.get_credentials() is None:
             raise UserError(
                 f"No credentials for s3://{bucket}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
                 "or AWS_PROFILE; for a public bucket, AWS_SKIP_SIGNATURE=true."
             )
-        endpoint = session._session.get_scoped_config().get("endpoint_url")
+        endpoint = core_session.get_scoped_config().get("endpoint_url")
     except BotoCoreError as error:
         raise UserError(f"The AWS settings cannot be used: {error}.") from None
     settings: dict[str, Any] = {"credential_provider": Boto3CredentialProvider(session)}

@@ -1,10 +1,9 @@
-"""Each patch in llm/compat.py is shown to be needed. When one of these fails, its patch can go."""
+"""Each patch in llm/compat is shown to be needed. When one of these fails, its patch can go."""
 
 import gc
 import hashlib
 import inspect
 import os
-import sys
 import uuid
 import weakref
 from importlib.metadata import version
@@ -15,7 +14,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from llm import compat
+from llm.compat.composer import forget_closed_trainers
+from llm.compat.streaming import streaming_state_in
+from llm.compat.torch import cpu_sharding_is_broken, keep_compile_cache, skip_ddp_timings
 from llm.config.parallel import ParallelConfig
 from llm.parallel import mesh
 from tests.harness import Launch
@@ -31,34 +32,7 @@ def report_cpu_sharding():
 def test_gloo_sums_in_place_of_averaging_exactly_where_we_patch_it(tmp_path):
     launch = Launch(tmp_path, report_cpu_sharding, (), ranks=2)
     launch.expect()
-    assert f"mean {2.0 if compat.cpu_sharding_is_broken() else 1.0}" in launch.output
-
-
-def survey():
-    import cpuinfo
-    from composer.utils import get_composer_env_dict
-
-    cpuinfo.get_cpu_info = lambda: print("surveyed", flush=True) or {}
-    get_composer_env_dict()
-
-
-def test_composer_surveys_the_cpu(tmp_path):
-    launch = Launch(tmp_path, survey, ())
-    launch.expect()
-    assert "surveyed" in launch.output
-
-
-def order_no_algorithms():
-    from composer.core import Event, engine
-
-    assert "composer.algorithms" not in sys.modules
-    for order in engine._get_default_passes():
-        order([], Event.INIT)
-    assert "composer.algorithms" in sys.modules
-
-
-def test_composer_imports_every_algorithm_to_order_none(tmp_path):
-    Launch(tmp_path, order_no_algorithms, ()).expect()
+    assert f"mean {2.0 if cpu_sharding_is_broken() else 1.0}" in launch.output
 
 
 @pytest.mark.parametrize(
@@ -84,7 +58,7 @@ def time_ddp():
     for patched in (False, True):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         if patched:
-            compat.skip_ddp_timings(model)
+            skip_ddp_timings(model)
         for _ in range(3):
             model(torch.ones(2)).sum().backward()
         assert ("avg_backward_compute_time" in model._get_ddp_logging_data()) != patched
@@ -103,7 +77,7 @@ def close_an_engine():
     del state
     gc.collect()
     assert reference() is not None
-    compat.forget_closed_trainers()
+    forget_closed_trainers()
     gc.collect()
     assert reference() is None
 
@@ -129,24 +103,13 @@ def import_torchao():
     import torchao  # noqa: F401
 
     assert torch._inductor.config.post_grad_custom_post_pass is not None
-    compat.keep_compile_cache()
+    keep_compile_cache()
     assert torch._inductor.config.post_grad_custom_post_pass is None
 
 
 @pytest.mark.skipif(not version("torchao").startswith("0.12."), reason="the patch is for the pinned torchao")
 def test_torchao_installs_a_compiler_pass(tmp_path):
     Launch(tmp_path, import_torchao, ()).expect()
-
-
-def report_scikit_learn():
-    print("loaded" * ("sklearn" in sys.modules), flush=True)
-
-
-@pytest.mark.skipif(not version("transformers").startswith("4."), reason="the patch is for the pinned transformers")
-def test_importing_composer_loads_scikit_learn(tmp_path):
-    launch = Launch(tmp_path, report_scikit_learn, ())  # the fork server imports Composer without the patch
-    launch.expect()
-    assert "loaded" in launch.output
 
 
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs /dev/shm")
@@ -159,7 +122,7 @@ def test_streaming_trips_over_a_segment_that_is_still_being_created(tmp_path):
     try:
         with pytest.raises(ValueError, match="empty file"):
             SharedArray(1, np.int64, name)
-        with compat.streaming_state_in(tmp_path):
+        with streaming_state_in(tmp_path):
             assert SharedArray(1, np.int64, name)[0] == 0
     finally:
         os.remove(f"/dev/shm/{name}")

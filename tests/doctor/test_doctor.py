@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import time
+import types
 
 import psutil
 import pytest
@@ -22,7 +23,6 @@ from dalsegno.doctor.check import Check
 from dalsegno.doctor.diagnosis import COMPILE, DATA, DEVICE, EXPERTS, FLOAT8, KERNELS, LIBRARIES, RANKS, STORE
 from dalsegno.launch.launcher import LaunchConfig, free_port
 from dalsegno.planning import machine
-from llm import compat
 from llm.checkpoint.lock import FolderLock
 from llm.errors import Unavailable
 from llm.objectives import fused_loss
@@ -113,10 +113,10 @@ def test_a_hang_or_a_crash_fails_its_own_check_and_the_rest_go_on(configure, tmp
 
 
 def test_libraries_that_do_not_match(configure, monkeypatch):
-    def mismatch():
+    def mismatch(name):
         raise RuntimeError("operator torchvision::nms does not exist")
 
-    monkeypatch.setattr(compat, "import_composer", mismatch)
+    monkeypatch.setattr("dalsegno.doctor.libraries.importlib", types.SimpleNamespace(import_module=mismatch))
     assert_fails(LIBRARIES, configure(), "torchvision::nms", "new environment")
 
 

@@ -20,9 +20,6 @@ def main():
     if not driver.is_loaded():
         driver.restart_on_stand_in(["-X", "faulthandler", "-m", "tests.rehearsal", *sys.argv[1:]])
 
-    from llm import compat
-
-    compat.import_composer()
     from tests.rehearsal.run import rehearse
 
     def run():

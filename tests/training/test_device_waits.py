@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from callbacks.step_timer import StepTimer
-from llm import compat
+from llm.compat import composer as composer_compat
 from llm.kernels.host_copy import HostCopy
 from llm.training.step import StepStatus
 from tests.harness import FSDP, assert_identical
@@ -153,7 +153,7 @@ def test_stability_metrics_add_one_wait_to_the_steps_that_they_measure(new_run):
 
 class StockComposer(Callback):
     def init(self, state, logger):
-        compat.remove_composer_waits = lambda *_: None
+        composer_compat.remove_composer_waits = lambda *_: None
 
 
 @pytest.mark.parametrize("layout", [(), (FSDP,)], ids=["ddp", "fsdp"])

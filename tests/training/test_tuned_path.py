@@ -10,7 +10,7 @@ from torch._inductor.utils import fresh_inductor_cache
 
 from callbacks.compile_cache import CompileCache
 from dalsegno.config.load import load_config, recipes
-from llm import compat
+from llm.compat.torch import keep_compile_cache
 from llm.model.transformer import Transformer
 from llm.objectives.build import build_objective
 from llm.parallel.blocks import compile_and_checkpoint
@@ -54,7 +54,7 @@ def test_a_named_kernel_is_used_or_refused(new_run, reference):
 
 
 def test_compiled_graphs_outlive_the_machine(tmp_path, caplog):
-    compat.keep_compile_cache()
+    keep_compile_cache()
     store, cpu, hits = open_store(tmp_path / "compiled"), torch.device("cpu"), []
     for damaged in (False, False, True):
         torch._dynamo.reset()

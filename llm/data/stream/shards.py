@@ -17,7 +17,7 @@ from streaming import Stream, StreamingDataset
 from streaming.base.dataset import _ShardState
 from streaming.base.format import reader_from_json
 
-from llm import compat
+from llm.compat.streaming import streaming_state_in
 from llm.data.dataset import DECODING_ERRORS, REPAIR_ADVICE, Split, as_token_ids, find_shard_problem, read_shard
 from llm.errors import Corrupt, UserError
 from llm.parallel.ranks import Ranks
@@ -92,7 +92,7 @@ class _CheckedDataset(StreamingDataset):
         job_id = ranks.on_rank_zero(lambda: uuid.uuid4().hex)
         state_folder = Path(tempfile.gettempdir(), f"dalsegno-{job_id}")
         state_folder.mkdir(exist_ok=True)
-        with compat.streaming_state_in(state_folder):
+        with streaming_state_in(state_folder):
             streams = [_SplitStream(split, store_timeout) for split in splits]
             super().__init__(streams=streams, cache_limit=cache_limit)
         # Every rank has mapped the state by now, so nothing needs to be left behind.
