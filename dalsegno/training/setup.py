@@ -105,7 +105,9 @@ def _microbatch(config: RunConfig, machine: Machine, parallel_dims: ParallelDims
     rows, wanted = config.global_train_batch_size // parallel_dims.dp_size, config.device_train_microbatch_size
     if wanted != "auto":
         return min(wanted or rows, rows)
-    capacity, (replicas, shards, _) = min(parallel_dims.ranks.all_gather(machine.memory)), parallel_dims.mesh.shape
+    capacity = min(parallel_dims.ranks.all_gather(machine.memory))
+    replicas = parallel_dims.dp_replicate_size
+    shards = parallel_dims.dp_shard_size
     sizing = MemoryEstimator(config, machine.device.type == "cuda", machine.dtype, machine.compile)
     if fitting := sizing.microbatch(config.parallelism, replicas, shards, capacity):
         return fitting

@@ -20,7 +20,7 @@ from llm.checkpoint.tensors import load_tensors
 from llm.errors import UserError, check_version
 from llm.optim.muon import Muon
 from llm.optim.schedule_free import ScheduleFree
-from llm.parallel.parallelize import reshard
+from llm.parallel.fsdp import reshard
 
 OPTIMIZER_FILE = "optimizer.json"
 OPTIMIZER_VERSION = 1

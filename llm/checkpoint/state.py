@@ -10,7 +10,7 @@ from llm.checkpoint.reader import Checkpoint
 from llm.checkpoint.tensors import load_tensors
 from llm.errors import UserError
 from llm.optim.averages import EvalWeights
-from llm.parallel.parallelize import reshard
+from llm.parallel.fsdp import reshard
 
 
 def model_tensors(net: nn.Module) -> dict[str, Tensor]:

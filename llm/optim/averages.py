@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from llm.config.callbacks import AverageConfig
 from llm.optim.schedule_free import ScheduleFree
-from llm.parallel.parallelize import reshard
+from llm.parallel.fsdp import reshard
 from llm.parallel.shards import local_shard
 
 

@@ -1,1 +1,1 @@
-"""Spreading one model over ranks, from outside it."""
+"""Data, tensor and expert parallelism, applied from outside the model. Start at `parallelize.py`."""

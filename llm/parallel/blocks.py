@@ -1,4 +1,4 @@
-"""How a block runs in training: compiled and recomputed."""
+"""torch.compile and activation checkpointing, applied to one transformer block."""
 
 import functools
 from collections.abc import Callable
@@ -7,59 +7,84 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from llm.compat.torch import raise_recompile_limit
 from llm.model.transformer import Block
 from llm.parallel.tensor import with_local_parameters
 
 Forward = Callable[..., Any]
-_DEAR = ("scaled_dot_product", "flex_attention", "varlen_attn", "dalsegno.convolve", "reduce_scatter")
-# Routing is kept too. Recomputed scores can round differently, and a near tie would then go to another expert.
-_ROUTING = ("aten.topk.", "aten.sort.")
+
+# All blocks share one function, so each kind of block and each shape of microbatch counts against this limit.
+_MAX_COMPILED_GRAPHS = 64
+# Selective checkpointing saves the outputs of these operators, which are expensive to recompute for their size.
+_EXPENSIVE_OPS = ("scaled_dot_product", "flex_attention", "varlen_attn", "dalsegno.convolve", "reduce_scatter")
+# It saves the routing too. Recomputed scores can round differently, and a near tie would then go to another expert.
+_ROUTING_OPS = ("aten.topk.", "aten.sort.")
 
 
 def compile_and_checkpoint(block: Any, recompute: str, compile: bool, tensor_parallel: bool) -> None:
-    """Replace the block's `forward`, so that parameter names stay and FSDP's hooks stay out of the compiled graph."""
-    if recompute == "none" and not (compile or tensor_parallel):
+    """Compile a block for training, and give it the activation checkpointing `none`, `selective` or `full`.
+
+    This replaces the block's `forward` and does not wrap the module, so that parameter names stay and FSDP's hooks
+    stay out of the compiled graph.
+    """
+    if recompute == "none" and not compile and not tensor_parallel:
         return
-    plain: Forward = block.forward
-    training, width = plain, len(block.mixer_norm.weight)
+    d_model = len(block.mixer_norm.weight)
+    eval_forward: Forward = block.forward
+    train_forward = eval_forward
+
     if compile:
-        # All blocks share one function, so each kind of block and of microbatch counts against this limit.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-        if recompute == "selective":  # a break here would leave the whole block uncompiled, in silence
-            training = functools.partial(
-                torch.compile(_keeping, dynamic=False, fullgraph=True), block, _contexts(width)
-            )
-        else:
-            training = torch.compile(plain, dynamic=False)
+        train_forward = _compile(block, recompute, d_model)
     if tensor_parallel:
-        training, plain = with_local_parameters(training, [block]), with_local_parameters(plain, [block])
+        train_forward = with_local_parameters(train_forward, [block])
+        eval_forward = with_local_parameters(eval_forward, [block])
     if recompute == "full":
-        # Outside the compiled graph: inside, one break, as at an exchange of tokens, would undo the compilation.
-        training = functools.partial(checkpoint, training, use_reentrant=False)
+        # Outside the compiled graph. Inside, one graph break, as at the experts' all-to-all, would undo compilation.
+        train_forward = functools.partial(checkpoint, train_forward, use_reentrant=False)
     elif recompute == "selective" and not compile:
-        training = functools.partial(checkpoint, training, use_reentrant=False, context_fn=_contexts(width))
+        context_fn = _selective_context_fn(d_model)
+        train_forward = functools.partial(checkpoint, train_forward, use_reentrant=False, context_fn=context_fn)
 
     def forward(*inputs: Any) -> Any:
+        if torch.is_grad_enabled():
+            return train_forward(*inputs)
         # Validation and sampling change shapes and modes, and would each pay for a compilation.
-        return training(*inputs) if torch.is_grad_enabled() else plain(*inputs)
+        return eval_forward(*inputs)
 
     block.forward = forward
 
 
-def _keeping(block: Block, contexts: Forward, *inputs: Any) -> Any:
-    """The block is an argument, so that all blocks of a kind share one graph."""
-    return checkpoint(lambda *given: Block.forward(block, *given), *inputs, use_reentrant=False, context_fn=contexts)
+def _compile(block: Block, recompute: str, d_model: int) -> Forward:
+    """The block's compiled forward. Selective checkpointing lies inside it, because the compiler must see it."""
+    raise_recompile_limit(_MAX_COMPILED_GRAPHS)
+    if recompute != "selective":
+        return torch.compile(block.forward, dynamic=False)
+    # Without `fullgraph`, a graph break would leave the whole block uncompiled, in silence.
+    compiled = torch.compile(_checkpointed_forward, dynamic=False, fullgraph=True)
+    return functools.partial(compiled, block, _selective_context_fn(d_model))
+
+
+def _checkpointed_forward(block: Block, context_fn: Forward, *inputs: Any) -> Any:
+    """Run a block under selective checkpointing. It is an argument, so that all blocks of a kind share one graph."""
+    return checkpoint(lambda *args: Block.forward(block, *args), *inputs, use_reentrant=False, context_fn=context_fn)
 
 
 @functools.cache  # the same object for every block, or each would be compiled anew
-def _contexts(width: int) -> Forward:
-    def policy(context: Any, operation: Any, *arguments: Any, **_: Any) -> CheckpointPolicy:
-        """Keep what is dear for its size: attention, convolutions, and products no wider than the residual stream."""
-        name = str(operation)
-        narrow = name.startswith(("aten.mm.", "aten.addmm.")) and arguments[-1].shape[1] <= width
-        if name.startswith("dalsegno.fused_linear."):
-            narrow = all(weight.shape[0] <= width for weight in arguments[1])
-        keep = narrow or name.startswith(_ROUTING) or any(part in name for part in _DEAR)
-        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+def _selective_context_fn(d_model: int) -> Forward:
+    """The `context_fn` that makes torch's `checkpoint` selective."""
+
+    def policy(context: Any, op: Any, *args: Any, **_: Any) -> CheckpointPolicy:
+        if _should_save(str(op), args, d_model):
+            return CheckpointPolicy.MUST_SAVE
+        return CheckpointPolicy.PREFER_RECOMPUTE
 
     return functools.partial(create_selective_checkpoint_contexts, policy)
+
+
+def _should_save(op_name: str, args: tuple[Any, ...], d_model: int) -> bool:
+    """Save attention, convolutions, routing, and the matmuls whose output is no wider than the residual stream."""
+    if op_name.startswith(("aten.mm.", "aten.addmm.")):
+        return args[-1].shape[1] <= d_model
+    if op_name.startswith("dalsegno.fused_linear."):
+        return all(weight.shape[0] <= d_model for weight in args[1])
+    return op_name.startswith(_ROUTING_OPS) or any(name in op_name for name in _EXPENSIVE_OPS)

@@ -1,7 +1,9 @@
-"""The ranks that share their rows under tensor parallelism, and how activations pass among them.
+"""The differentiable collectives of tensor and sequence parallelism.
 
-Between layers each holds a stretch of the sequence, padded to an equal length. A gradient that reaches a gathered
-tensor or a replicated parameter is this rank's part of a sum.
+Between layers, each rank of a tensor-parallel group holds one chunk of the sequence, padded to an equal length. A
+gradient that reaches a gathered tensor or a replicated parameter is this rank's term of a sum over the group.
+
+B sequences, L tokens in a sequence, S tokens in a chunk, d channels.
 """
 
 from typing import Any
@@ -9,69 +11,83 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed._functional_collectives import wait_tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-_OPS: Any = torch.ops._c10d_functional  # the collectives that the compiler can trace
+from llm.compat.torch import functional_all_gather, functional_reduce_scatter
 
 
 class TensorParallelGroup:
+    """The ranks that see the same sequences and split each layer, with the collectives among them."""
+
     def __init__(self, mesh: DeviceMesh) -> None:
-        self.size, self.rank, self.group = mesh.size(), mesh.get_local_rank(), mesh.get_group().group_name
+        self.size = mesh.size()
+        self.rank = mesh.get_local_rank()
+        self.group_name = mesh.get_group().group_name
 
     def stack(self, x: Tensor) -> Tensor:
-        """Every rank's tensor, along a new first dimension."""
-        return _Stack.apply(x, self.size, self.group)
+        """All-gather every rank's tensor along a new first dimension."""
+        return _AllGather.apply(x, self.size, self.group_name)
 
     def gather_sequence(self, x: Tensor, length: int) -> Tensor:
-        """From this rank's stretch [..., S, d] to the whole sequence [..., L, d]."""
-        return self.stack(x).movedim(0, -3).flatten(-3, -2)[..., :length, :]
+        """From this rank's chunk [..., S, d] to the whole sequence [..., L, d]."""
+        padded = self.stack(x).movedim(0, -3).flatten(-3, -2)
+        return padded[..., :length, :]
 
     def reduce_scatter_sequence(self, x: Tensor) -> Tensor:
-        """From each rank's term [B, L, d] to this rank's stretch of their sum."""
-        return _Unstack.apply(self._stretches(x, 0), self.size, self.group)
+        """From each rank's term [B, L, d] to this rank's chunk [B, S, d] of their sum."""
+        return _ReduceScatter.apply(self._chunks(x, 0), self.size, self.group_name)
 
     def local_chunk(self, x: Tensor, fill: float = 0) -> Tensor:
-        """This rank's stretch of a tensor [B, L, k] that all ranks have."""
-        return self._stretches(x, fill)[self.rank]
+        """This rank's chunk of a tensor [B, L, d] that all ranks have. Padding takes the value `fill`."""
+        return self._chunks(x, fill)[self.rank]
 
-    def _stretches(self, x: Tensor, fill: float) -> Tensor:
-        if padding := -x.shape[1] % self.size:
+    def _chunks(self, x: Tensor, fill: float) -> Tensor:
+        """From [B, L, d] to [ranks, B, S, d]."""
+        padding = -x.shape[1] % self.size
+        if padding:
             x = F.pad(x, (0, 0, 0, padding), value=fill)
         return x.unflatten(1, (self.size, -1)).transpose(0, 1)
 
 
-def _all_gather(x: Tensor, size: int, group: str) -> Tensor:
-    return wait_tensor(_OPS.all_gather_into_tensor(x.contiguous(), size, group)).unflatten(0, (size, -1))
+def _all_gather(x: Tensor, group_size: int, group_name: str) -> Tensor:
+    return functional_all_gather(x.contiguous(), group_size, group_name).unflatten(0, (group_size, -1))
 
 
-def _reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
-    return wait_tensor(_OPS.reduce_scatter_tensor(x.contiguous().flatten(0, 1), "sum", size, group))
+def _reduce_scatter(x: Tensor, group_size: int, group_name: str) -> Tensor:
+    return functional_reduce_scatter(x.contiguous().flatten(0, 1), group_size, group_name)
 
 
-class _Stack(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, size: int, group: str) -> Tensor:
-        ctx.size, ctx.group = size, group
-        return _all_gather(x, size, group)
+class _AllGather(torch.autograd.Function):
+    """From [...] to [ranks, ...]. Its gradient is a reduce-scatter."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _reduce_scatter(gradient, ctx.size, ctx.group), None, None
-
-
-class _Unstack(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, size: int, group: str) -> Tensor:
-        ctx.size, ctx.group = size, group
-        return _reduce_scatter(x, size, group)
+    def forward(ctx: Any, x: Tensor, group_size: int, group_name: str) -> Tensor:
+        ctx.group_size = group_size
+        ctx.group_name = group_name
+        return _all_gather(x, group_size, group_name)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _all_gather(gradient, ctx.size, ctx.group), None, None
+        return _reduce_scatter(gradient, ctx.group_size, ctx.group_name), None, None
+
+
+class _ReduceScatter(torch.autograd.Function):
+    """From [ranks, ...] to this rank's [...] of the sum. Its gradient is an all-gather."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group_size: int, group_name: str) -> Tensor:
+        ctx.group_size = group_size
+        ctx.group_name = group_name
+        return _reduce_scatter(x, group_size, group_name)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _all_gather(gradient, ctx.group_size, ctx.group_name), None, None
 
 
 class ScaleGradient(torch.autograd.Function):
+    """The identity, with a gradient that is multiplied by `factor`."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
         ctx.factor = factor

@@ -1,4 +1,7 @@
-"""Expert parallelism: each rank of a group holds some experts, and tokens travel to them and back."""
+"""Expert parallelism: each rank of a group holds some experts, and an all-to-all takes tokens to them and back.
+
+An assignment is one token's choice of one expert.
+"""
 
 import functools
 from collections.abc import Callable
@@ -11,24 +14,30 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from llm.compat.torch import maybe_mark_dynamic
 from llm.model.feed_forwards.backends import Backend, ExpertWeights, megablocks_experts
 from llm.model.feed_forwards.dispatch import Sorting, combine, dispatch, sort_by_expert
 from llm.model.feed_forwards.moe import Experts
 from llm.parallel.collectives import ScaleGradient
 
 
-def apply_expert_parallel(experts: Experts, mesh: DeviceMesh, tensor_degree: int, compile: bool) -> None:
-    """Shard the experts over the mesh, and wrap their back end in the exchange of tokens."""
+def expert_modules(root: nn.Module) -> list[Experts]:
+    """The modules under `root` that hold a layer's routed experts."""
+    return [module for module in root.modules() if isinstance(module, Experts)]
+
+
+def apply_expert_parallel(experts: Experts, ep_mesh: DeviceMesh, tp_size: int, compile: bool) -> None:
+    """Divide a layer's experts among the ranks of the mesh, and wrap their back end in the all-to-all."""
     # The experts see the tokens of the whole group, and FSDP averages only over their other holders. Among those,
-    # tensor-parallel ranks hold parts of the same sequences, and should have been summed.
-    gradient_scale = tensor_degree / mesh.size()
-    if mesh.size() == 1:
+    # tensor-parallel ranks hold chunks of the same sequences, and should have been summed.
+    gradient_scale = tp_size / ep_mesh.size()
+    if ep_mesh.size() == 1:
         experts.backend = _LocalExperts(experts.backend, gradient_scale)
         return
     for name, matrix in list(experts.named_parameters()):
-        shard = distribute_tensor(matrix, mesh, [Shard(0)], src_data_rank=None)
+        shard = distribute_tensor(matrix, ep_mesh, [Shard(0)], src_data_rank=None)
         experts.register_parameter(name, nn.Parameter(shard))
-    experts.backend = _Exchange(experts.backend, gradient_scale, mesh.get_group(), compile)
+    experts.backend = _AllToAllExperts(experts.backend, gradient_scale, ep_mesh.get_group(), compile)
 
 
 class _LocalExperts:
@@ -45,11 +54,11 @@ class _LocalExperts:
         return self.backend(x, weights, choices, matrices, host_ends)
 
 
-class _Exchange:
+class _AllToAllExperts:
     """A back end that sends each token to the ranks of its experts, runs them there, and sums what comes back.
 
-    The all-to-all needs its sizes on the host, which is the layer's one wait for the device. The exchange therefore
-    stays out of the block's graph, and the stages between its collectives are compiled one by one.
+    The all-to-all needs its sizes on the host, which is the layer's one wait for the device. It therefore stays out of
+    the block's graph, and the stages between its collectives are compiled one by one.
     """
 
     def __init__(self, backend: Backend, gradient_scale: float, group: dist.ProcessGroup, compile: bool) -> None:
@@ -61,39 +70,48 @@ class _Exchange:
     def __call__(
         self, x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
     ) -> Tensor:
-        ranks = self.group.size()
-        sorting, outgoing = self._stage(_count_assignments)(choices, matrices.experts)
-        incoming = torch.empty_like(outgoing)
-        dist.all_to_all_single(incoming, outgoing, group=self.group)
-        copy = _HostCopy(torch.stack([outgoing, incoming]).view(2, ranks, -1))  # [direction, rank, its expert]
-        rows, row_weights = self._stage(dispatch)(x, weights, sorting)  # the device does this during the host's wait
+        # Tell each rank how many assignments each of its experts will get.
+        sorting, send_counts = self._stage(_count_assignments)(choices, matrices.experts)
+        receive_counts = torch.empty_like(send_counts)
+        dist.all_to_all_single(receive_counts, send_counts, group=self.group)
+        counts = torch.stack([send_counts, receive_counts]).view(2, self.group.size(), -1)
+        counts_copy = _HostCopy(counts)  # [send or receive, rank, its expert]
 
-        counts = copy.wait()
-        sent, received = counts.sum(dim=2).tolist()
-        rows = _AllToAll.apply(_first(rows, sum(sent)), sent, received, self.group)
-        row_weights = _AllToAll.apply(_first(row_weights, sum(sent)), sent, received, self.group)
-        outputs = self._run_experts(rows, row_weights, incoming, counts[1].sum(dim=0).cumsum(dim=0), matrices)
-        outputs = _AllToAll.apply(outputs, received, sent, self.group)
-        if unsent := len(sorting.order) - len(outputs):  # padding and dropped assignments
-            outputs = F.pad(outputs, (0, 0, 0, unsent))
+        # The device sorts the tokens while the host waits for the counts.
+        tokens, token_weights = self._stage(dispatch)(x, weights, sorting)
+        host_counts = counts_copy.wait()
+        send_sizes, receive_sizes = host_counts.sum(dim=2).tolist()
+        local_ends = host_counts[1].sum(dim=0).cumsum(dim=0)
+
+        num_sent = sum(send_sizes)
+        tokens = _AllToAll.apply(_first_rows(tokens, num_sent), send_sizes, receive_sizes, self.group)
+        token_weights = _AllToAll.apply(_first_rows(token_weights, num_sent), send_sizes, receive_sizes, self.group)
+        outputs = self._run_local_experts(tokens, token_weights, receive_counts, local_ends, matrices)
+        outputs = _AllToAll.apply(outputs, receive_sizes, send_sizes, self.group)
+
+        num_unsent = len(sorting.order) - num_sent  # padding and dropped assignments
+        if num_unsent:
+            outputs = F.pad(outputs, (0, 0, 0, num_unsent))
         return self._stage(combine)(outputs, sorting)
 
-    def _run_experts(
-        self, rows: Tensor, weights: Tensor, incoming: Tensor, host_ends: Tensor, matrices: ExpertWeights
+    def _run_local_experts(
+        self, tokens: Tensor, weights: Tensor, receive_counts: Tensor, host_ends: Tensor, matrices: ExpertWeights
     ) -> Tensor:
-        """The rows arrive sorted by their sender, then by expert. `incoming` counts them in that order."""
-        matrices = matrices.map(_local_part)
-        experts = torch.arange(len(incoming), device=rows.device) % matrices.experts
-        choices = experts.repeat_interleave(incoming, output_size=len(rows))[:, None]
-        if len(rows) < 2:  # the compiler would make a graph for each of these sizes
-            return self.local_experts(rows, weights, choices, matrices, host_ends)
-        for tensor in (rows, weights, choices):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return self._stage(_LocalExperts.__call__)(self.local_experts, rows, weights, choices, matrices, host_ends)
+        """Run this rank's experts on tokens sorted by sender, then by expert, as `receive_counts` counts them."""
+        matrices = matrices.map(_to_local)
+        expert_ids = torch.arange(len(receive_counts), device=tokens.device) % matrices.experts
+        choices = expert_ids.repeat_interleave(receive_counts, output_size=len(tokens))[:, None]
+        if len(tokens) < 2:  # the compiler would make a graph for each of these sizes
+            return self.local_experts(tokens, weights, choices, matrices, host_ends)
+        for tensor in (tokens, weights, choices):
+            maybe_mark_dynamic(tensor, 0)
+        return self._stage(_LocalExperts.__call__)(self.local_experts, tokens, weights, choices, matrices, host_ends)
 
     def _stage(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Like the blocks, the stages are compiled for training only."""
-        return _compiled(function) if self.compile and torch.is_grad_enabled() else function
+        """The function, compiled if the blocks are. Like them, it is compiled for training only."""
+        if self.compile and torch.is_grad_enabled():
+            return _compiled(function)
+        return function
 
 
 @functools.cache
@@ -101,22 +119,24 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def _count_assignments(choices: Tensor, experts: int) -> tuple[Sorting, Tensor]:
-    sorting = sort_by_expert(choices, experts)
-    return sorting, sorting.ends.diff(prepend=sorting.ends.new_zeros(1)).long()
+def _count_assignments(choices: Tensor, num_experts: int) -> tuple[Sorting, Tensor]:
+    """Sort the assignments by expert, and count those of each."""
+    sorting = sort_by_expert(choices, num_experts)
+    counts = sorting.ends.diff(prepend=sorting.ends.new_zeros(1))
+    return sorting, counts.long()
 
 
-def _local_part(matrix: Any) -> Tensor:
+def _to_local(matrix: Any) -> Tensor:
     return matrix.to_local()
 
 
-def _first(rows: Tensor, count: int) -> Tensor:
-    """Even a slice of everything would cost a copy in the backward pass."""
-    return rows if count == len(rows) else rows[:count]
+def _first_rows(tensor: Tensor, count: int) -> Tensor:
+    """`tensor[:count]`, without slicing where that is all of it: the slice would cost a copy in the backward pass."""
+    return tensor if count == len(tensor) else tensor[:count]
 
 
 class _HostCopy:
-    """A copy to the host that has been queued. Waiting for it does not wait for work that was queued later."""
+    """A queued copy of a tensor to the host. Waiting for it does not wait for work that was queued later."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._values = tensor.to("cpu", non_blocking=True)  # into pinned memory
@@ -129,13 +149,17 @@ class _HostCopy:
 
 
 class _AllToAll(torch.autograd.Function):
+    """An all-to-all of rows. Their gradients travel back the way that they came."""
+
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
-        ctx.way_back = received, sent, group
-        arrived = rows.new_empty(sum(received), rows.shape[1])
-        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
-        return arrived
+    def forward(ctx: Any, rows: Tensor, send_sizes: list[int], receive_sizes: list[int], group: Any) -> Tensor:
+        ctx.send_sizes = send_sizes
+        ctx.receive_sizes = receive_sizes
+        ctx.group = group
+        received = rows.new_empty(sum(receive_sizes), rows.shape[1])
+        dist.all_to_all_single(received, rows.contiguous(), receive_sizes, send_sizes, group=group)
+        return received
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _AllToAll.apply(gradient, *ctx.way_back), None, None, None
+        return _AllToAll.apply(gradient, ctx.receive_sizes, ctx.send_sizes, ctx.group), None, None, None

@@ -1,74 +1,125 @@
-"""Where each rank stands."""
+"""Starting torch.distributed, and the named device meshes that say which ranks share what."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from llm.compat.torch import use_blocking_nccl_calls
+from llm.compat.torch import set_process_group_timeout, use_blocking_nccl_calls
 from llm.config.parallel import ParallelConfig
 from llm.parallel.ranks import NO_TIMEOUT, Ranks
 
 
 @dataclass(frozen=True)
 class ParallelDims:
+    """This rank's device and its named meshes. Ask it for a group or a size; do not work one out from the degrees.
+
+    The ranks form a grid (dp_replicate, dp_shard, tp), in which tensor-parallel ranks are neighbours. For the experts,
+    the ranks of each replica are arranged a second time, with expert-parallel ranks as neighbours.
+    """
+
     config: ParallelConfig
     device: torch.device
     ranks: Ranks
-    mesh: DeviceMesh  # (replicate, shard, tensor)
-    expert_mesh: DeviceMesh | None  # the same ranks as (replicate, shard, expert)
-    replica_group: dist.ProcessGroup | None  # the ranks that hold one copy of the model between them
+    dp_replicate_mesh: DeviceMesh
+    """The ranks that hold copies of this rank's shards. Under DDP, all ranks."""
+    dp_shard_mesh: DeviceMesh
+    """The ranks over which FSDP shards each weight."""
+    fsdp_mesh: DeviceMesh
+    """The ranks that share weights and see different sequences: the two meshes above, as `fully_shard` takes them."""
+    tp_mesh: DeviceMesh
+    """The tensor-parallel group: the ranks that see the same sequences and split each layer."""
+    ep_mesh: DeviceMesh | None
+    """The ranks that divide a layer's experts among them. None where experts are sharded like any other weight."""
+    expert_fsdp_mesh: DeviceMesh | None
+    """The ranks that share this rank's experts. None where `ep_mesh` is."""
+    replica_group: dist.ProcessGroup
+    """The ranks that hold one copy of the model between them: dp_shard and tp together."""
+
+    @property
+    def dp_replicate_size(self) -> int:
+        return self.dp_replicate_mesh.size()
+
+    @property
+    def dp_shard_size(self) -> int:
+        return self.dp_shard_mesh.size()
+
+    @property
+    def tp_size(self) -> int:
+        return self.tp_mesh.size()
+
+    @property
+    def ep_size(self) -> int:
+        return 1 if self.ep_mesh is None else self.ep_mesh.size()
 
     @property
     def dp_size(self) -> int:
-        """How many ranks see different rows."""
-        return self.ranks.world_size // self.config.tensor_degree
+        """The data-parallel size: into how many parts a global batch is divided."""
+        return self.fsdp_mesh.size()
 
-    @property
+    @cached_property
     def dp_rank(self) -> int:
-        return self.ranks.rank // self.config.tensor_degree
+        """Which of those parts this rank gets."""
+        return self.dp_replicate_mesh.get_local_rank() * self.dp_shard_size + self.dp_shard_mesh.get_local_rank()
+
+    @cached_property
+    def is_tp_rank_zero(self) -> bool:
+        """True on one of the ranks that see the same sequences, so that sums over ranks count each sequence once."""
+        return self.tp_mesh.get_local_rank() == 0
 
     @property
-    def is_tp_rank_zero(self) -> bool:
-        """True on one of the ranks that share their rows."""
-        return self.ranks.rank % self.config.tensor_degree == 0
+    def tp_enabled(self) -> bool:
+        return self.tp_size > 1
 
     @property
     def fsdp_enabled(self) -> bool:
         return self.config.strategy != "ddp"
 
     def dp_sum(self, values: Sequence[float]) -> list[float]:
-        """Over the ranks that see different rows. Those that share their rows must give the same values."""
-        return self.ranks.sum([value if self.is_tp_rank_zero else 0 for value in values])
+        """Sum over the data-parallel ranks. The ranks of a tensor-parallel group must all pass the same values."""
+        if not self.is_tp_rank_zero:
+            values = [0.0] * len(values)
+        return self.ranks.sum(values)
 
     def describe(self) -> str:
-        world, (replicas, shards, _) = self.ranks.world_size, self.mesh.shape
+        """The hardware and the layout in words, for the summary at the start of a run."""
         hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
-        how = {"ddp": "DDP" if world > 1 else "", "fsdp": "FSDP", "hybrid": f"{replicas} replicas of {shards} shards"}
-        degrees = {"layers": self.config.tensor_degree, "experts": self.config.expert_degree}
-        splits = [f"{what} over {degree} ranks" for what, degree in degrees.items() if degree > 1]
-        return ", ".join(filter(None, [f"{world} x {hardware}", how[self.config.strategy], *splits]))
+        parts = [f"{self.ranks.world_size} x {hardware}"]
+        if self.config.strategy == "hybrid":
+            parts.append(f"{self.dp_replicate_size} replicas of {self.dp_shard_size} shards")
+        elif self.config.strategy == "fsdp":
+            parts.append("FSDP")
+        elif self.ranks.world_size > 1:
+            parts.append("DDP")
+        if self.tp_enabled:
+            parts.append(f"layers over {self.tp_size} ranks")
+        if self.ep_size > 1:
+            parts.append(f"experts over {self.ep_size} ranks")
+        return ", ".join(parts)
 
 
 def init_distributed(config: ParallelConfig, device: torch.device) -> ParallelDims:
-    """Meet the other ranks, as the launcher's environment describes them."""
-    world = int(os.environ.get("WORLD_SIZE", 1))
-    if world == 1:  # perhaps with no launcher; Composer and Streaming read these once torch.distributed is up
-        os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1", LOCAL_RANK=os.environ.get("LOCAL_RANK", "0"))
+    """Start the process group that the launcher's environment variables describe, and build the meshes."""
+    world_size = int(os.environ.get("WORLD_SIZE", 1))
+    if world_size == 1:  # perhaps with no launcher; Composer and Streaming read these once torch.distributed is up
+        os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+        os.environ.setdefault("LOCAL_RANK", "0")
     os.environ.setdefault("NODE_RANK", os.environ.get("GROUP_RANK", "0"))
     if not dist.is_initialized():
-        _init_process_group(device, world)
-    replicas, shards = config.degrees(world, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
-    return build_meshes(config, device, replicas, shards, Ranks())
+        _init_process_group(device, world_size)
+    ranks_per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+    dp_replicate, dp_shard = config.degrees(world_size, ranks_per_node)
+    return build_meshes(config, device, dp_replicate, dp_shard, Ranks())
 
 
-def _init_process_group(device: torch.device, world: int) -> None:
+def _init_process_group(device: torch.device, world_size: int) -> None:
     options: dict[str, Any] = {"timeout": NO_TIMEOUT}
-    if world == 1:
+    if world_size == 1:
         options.update(store=dist.HashStore(), rank=0, world_size=1)
     if device.type == "cuda":
         use_blocking_nccl_calls()
@@ -79,17 +130,52 @@ def _init_process_group(device: torch.device, world: int) -> None:
 
 
 def build_meshes(
-    config: ParallelConfig, device: torch.device, replicas: int, shards: int, ranks: Ranks
+    config: ParallelConfig, device: torch.device, dp_replicate: int, dp_shard: int, ranks: Ranks
 ) -> ParallelDims:
-    tensor, experts = config.tensor_degree, config.expert_degree
-    mesh = init_device_mesh(device.type, (replicas, shards, tensor), mesh_dim_names=("replicate", "shard", "tensor"))
-    groups, expert_mesh, replica_group = mesh.get_all_groups(), None, mesh["shard"].get_group()
-    if experts > 1 or tensor > 1:
-        shape = replicas, shards * tensor // experts, experts
-        expert_mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard", "expert"))
-        groups += expert_mesh.get_all_groups()
-    if tensor > 1:
-        replica_group = init_device_mesh(device.type, (replicas, shards * tensor)).get_group(1)
-    for group in [*groups, replica_group]:
-        dist.distributed_c10d._set_pg_timeout(NO_TIMEOUT, group)  # a mesh's groups do not inherit it
-    return ParallelDims(config, device, ranks, mesh, expert_mesh, replica_group)
+    """Arrange the ranks of a started process group. Every rank must call this."""
+    tp = config.tensor_degree
+    ep = config.expert_degree
+    replica_size = dp_shard * tp
+    grid = _init_mesh(device, dp_replicate=dp_replicate, dp_shard=dp_shard, tp=tp)
+
+    # Tensor parallelism leaves the experts whole, so they need their own arrangement even where ep is 1.
+    ep_mesh = None
+    expert_fsdp_mesh = None
+    if ep > 1 or tp > 1:
+        # These names must differ from the first grid's, or torch 2.7 takes equal submeshes to have the same parent.
+        expert_grid = _init_mesh(device, expert_replicate=dp_replicate, expert_shard=replica_size // ep, ep=ep)
+        ep_mesh = expert_grid["ep"]
+        expert_fsdp_mesh = _fsdp_submesh(expert_grid, "expert_replicate", "expert_shard")
+
+    if tp > 1:
+        replica_group = _init_mesh(device, replicas=dp_replicate, replica=replica_size).get_group("replica")
+    else:
+        replica_group = grid.get_group("dp_shard")
+
+    return ParallelDims(
+        config=config,
+        device=device,
+        ranks=ranks,
+        dp_replicate_mesh=grid["dp_replicate"],
+        dp_shard_mesh=grid["dp_shard"],
+        fsdp_mesh=_fsdp_submesh(grid, "dp_replicate", "dp_shard"),
+        tp_mesh=grid["tp"],
+        ep_mesh=ep_mesh,
+        expert_fsdp_mesh=expert_fsdp_mesh,
+        replica_group=replica_group,
+    )
+
+
+def _init_mesh(device: torch.device, **sizes: int) -> DeviceMesh:
+    """A mesh of all ranks, with these dimensions from the outermost to the innermost."""
+    mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():
+        set_process_group_timeout(group, NO_TIMEOUT)  # a mesh's groups do not inherit the default group's
+    return mesh
+
+
+def _fsdp_submesh(grid: DeviceMesh, replicate_dim: str, shard_dim: str) -> DeviceMesh:
+    """`fully_shard` takes two dimensions for hybrid sharding (HSDP), and otherwise one."""
+    if grid[replicate_dim].size() > 1:
+        return grid[replicate_dim, shard_dim]
+    return grid[shard_dim]

@@ -1,4 +1,4 @@
-"""Small agreements among ranks. They travel over gloo, so they never wait for a GPU."""
+"""Collectives on small Python values. They travel over gloo, so they never wait for a GPU."""
 
 import datetime
 import os
@@ -16,12 +16,18 @@ NO_TIMEOUT = datetime.timedelta(days=7)
 
 
 class Ranks:
-    """All ranks of the job, over a group of their own: each thread that talks to other ranks needs one."""
+    """Host-side collectives among all ranks of the job. They also work without torch.distributed, as a job of one.
+
+    Each instance has its own process group, and each thread that talks to other ranks needs its own instance.
+    """
 
     def __init__(self) -> None:
-        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self._group: Any = dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if self.world_size > 1 else None
+        self._group: Any = None
+        if self.world_size > 1:
+            self._group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
 
     def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -32,19 +38,23 @@ class Ranks:
 
     def gather_to_rank_zero(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and an empty list elsewhere."""
-        values: list[Any] = [value] * self.world_size if self.rank == 0 else []
+        if self.rank != 0:
+            dist.gather_object(value, None, dst=0, group=self._group)
+            return []
+        values: list[Any] = [value] * self.world_size
         if self.world_size > 1:
-            dist.gather_object(value, values or None, dst=0, group=self._group)
+            dist.gather_object(value, values, dst=0, group=self._group)
         return values
 
     def sum(self, values: Sequence[float]) -> list[float]:
+        """Sum each value over all ranks, in float64."""
         tensor = torch.tensor(values, dtype=torch.float64)
         if self.world_size > 1:
             dist.all_reduce(tensor, group=self._group)
         return tensor.tolist()
 
     def on_every_rank(self, work: Callable[[], T]) -> list[T]:
-        """Do `work` on every rank and gather the results. If it fails on any, all raise the same error."""
+        """Call `work` on every rank and gather the results. If it fails on any, all raise the same error."""
         result: Any
         try:
             result = work()
@@ -59,6 +69,6 @@ class Ranks:
         return results
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Do `work` on rank 0, and give every rank its result or its error."""
+        """Call `work` on rank 0, and give every rank its result or its error."""
         results: list[Any] = self.on_every_rank(work if self.rank == 0 else lambda: None)
         return results[0]

@@ -1,13 +1,23 @@
-"""The part of a tensor that this rank holds."""
+"""This rank's shard of a tensor. Each function takes a DTensor or a plain tensor, which counts as replicated."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.tensor import DTensor
+
+from llm.compat.torch import dtensor_offsets
+
+
+class ShardReplicas(NamedTuple):
+    """The ranks that hold the same shard as this one."""
+
+    number: int
+    position: int  # this rank's, among them
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """A view, without gradient: writing to it changes the tensor."""
+    """This rank's shard as a detached view: writing to it changes the tensor."""
     if isinstance(tensor, DTensor):
         with torch.no_grad():  # a DTensor's own detach() goes through its slow dispatch
             tensor = tensor.to_local()
@@ -15,32 +25,34 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 
 def shard_offsets(tensor: Tensor) -> tuple[int, ...]:
-    """Where the local part starts in the whole."""
-    if not isinstance(tensor, DTensor):
-        return (0,) * tensor.ndim
-    with unset_fake_temporarily():  # torch works out a strided shard's offset with tensors, which need values
-        return tuple(tensor.__create_chunk_list__()[0].offsets)
+    """Where this rank's shard starts in the full tensor."""
+    if isinstance(tensor, DTensor):
+        return dtensor_offsets(tensor)
+    return (0,) * tensor.ndim
 
 
 def shard_slices(tensor: Tensor) -> tuple[slice, ...]:
-    """The slices that cut the local part out of the whole."""
-    return tuple(
-        slice(start, start + size) for start, size in zip(shard_offsets(tensor), local_shard(tensor).shape, strict=True)
-    )
+    """The slices that cut this rank's shard out of the full tensor."""
+    offsets = shard_offsets(tensor)
+    sizes = local_shard(tensor).shape
+    return tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))
 
 
 @torch.no_grad()
-def copy_from_full(tensor: Tensor, whole: Tensor) -> None:
-    """Fill the local part from a whole value that every rank has."""
-    local_shard(tensor).copy_(whole[shard_slices(tensor)])
+def copy_from_full(tensor: Tensor, full: Tensor) -> None:
+    """Fill this rank's shard from a full tensor that every rank has."""
+    local_shard(tensor).copy_(full[shard_slices(tensor)])
 
 
-def shard_replicas(tensor: Tensor, world: int, rank: int) -> tuple[int, int]:
-    """How many ranks hold this rank's part, and which of them this one is."""
+def shard_replicas(tensor: Tensor, world_size: int, rank: int) -> ShardReplicas:
+    """How many ranks hold this rank's shard, and which of them this one is."""
     if not isinstance(tensor, DTensor):
-        return world, rank
-    mesh, count, index = tensor.device_mesh, 1, 0
-    for axis, placement in enumerate(tensor.placements):
+        return ShardReplicas(world_size, rank)
+    mesh = tensor.device_mesh
+    number = 1
+    position = 0
+    for mesh_dim, placement in enumerate(tensor.placements):
         if placement.is_replicate():
-            count, index = count * mesh.size(axis), index * mesh.size(axis) + mesh.get_local_rank(axis)
-    return count, index
+            number *= mesh.size(mesh_dim)
+            position = position * mesh.size(mesh_dim) + mesh.get_local_rank(mesh_dim)
+    return ShardReplicas(number, position)

@@ -86,7 +86,7 @@ def _give_experts_a_load():
 
 def _route_tokens_to_every_rank():
     """Expert parallelism reads how many tokens travel. Each rank gets an equal share, and another total each time."""
-    exchange = experts._Exchange.__call__
+    exchange = experts._AllToAllExperts.__call__
     surplus = itertools.count()
 
     @torch.compiler.disable
@@ -103,7 +103,7 @@ def _route_tokens_to_every_rank():
             return exchange(self, x, weights, choices, *rest)
 
     wait = experts._HostCopy.wait
-    experts._Exchange.__call__ = exchange_with_counts
+    experts._AllToAllExperts.__call__ = exchange_with_counts
 
 
 def _accept_every_kernel():
