@@ -16,11 +16,11 @@ from dalsegno.config.load import load_config
 from dalsegno.training.loop import train
 from dalsegno.training.setup import build_setup
 from dalsegno.training.signals import StopRequest
+from llm.batch import split_batch
 from llm.checkpoint.optimizer import built_in_tensors
 from llm.checkpoint.state import model_tensors
 from llm.optim.build import build_optimizer
 from llm.parallel.parallelize import init_weights
-from llm.training.composer_model import split_batch
 
 
 class Gaps(Callback):

@@ -20,6 +20,7 @@ from dalsegno.commands.printing import show
 from dalsegno.config.load import load_config
 from dalsegno.config.run import RunConfig
 from dalsegno.planning.sizing import MemoryEstimator
+from llm.batch import split_batch
 from llm.model.transformer import Transformer
 from llm.objectives.build import build_objective
 from llm.optim.build import build_optimizer
@@ -27,7 +28,7 @@ from llm.parallel.mesh import build_meshes
 from llm.parallel.parallelize import init_weights, parallelize
 from llm.parallel.ranks import Ranks
 from llm.parallel.shards import local_shard
-from llm.training.composer_model import LanguageModel, split_batch
+from llm.training.composer_model import LanguageModel
 
 REAL = {
     "vocabulary": ["tiny", "model.vocab_size=16384", "global_train_batch_size=4", "optimizer={name: adamw}"],

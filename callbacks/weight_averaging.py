@@ -9,11 +9,11 @@ import torch
 from composer import Callback, Logger, State
 from composer.utils import model_eval_mode
 
+from llm.batch import Batch, split_batch
 from llm.kernels.host_copy import HostCopy
-from llm.objectives.base import Batch
 from llm.optim.averages import EvalWeights, WeightAverage
 from llm.parallel.ranks import Ranks
-from llm.training.composer_model import LanguageModel, split_batch
+from llm.training.composer_model import LanguageModel
 from llm.training.step import StepStatus
 
 log = logging.getLogger("dalsegno")

@@ -7,9 +7,9 @@ from benchmarks.workers.turns import Turns
 from dalsegno.config.load import load_config
 from dalsegno.launch import rank
 from dalsegno.training.setup import build_setup
+from llm.batch import split_batch
 from llm.optim.build import build_optimizer
 from llm.parallel.parallelize import init_weights
-from llm.training.composer_model import split_batch
 
 
 class Pace(Callback):

@@ -134,8 +134,13 @@ class RunConfig(Section):
         if isinstance(optimizer, dict) and optimizer.get("name") == "schedule_free" and isinstance(scheduler, dict):
             values["scheduler"] = {"name": "constant", **scheduler}
         for key in ("objective", "optimizer", "scheduler"):
-            if isinstance(values.get(key), dict):
-                values[key] = {"name": cls.model_fields[key].default.name, **values[key]}
+            section = values.get(key)
+            if not isinstance(section, dict):
+                continue
+            name = cls.model_fields[key].default.name
+            if "target" in section and key != "scheduler":
+                name = "custom"
+            values[key] = {"name": name, **section}
         return values
 
     @model_validator(mode="after")

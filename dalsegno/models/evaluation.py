@@ -1,12 +1,13 @@
 """The work of `dalsegno eval`. Each rank loads the whole model and scores its share of the data."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
 from dalsegno.models.loaded import LoadedModel, load_model
 from dalsegno.planning.machine import pick_device
+from llm.batch import Batch
 from llm.config.data import DataConfig, PrepareConfig
 from llm.config.parallel import ParallelConfig
 from llm.config.tasks import TaskConfig
@@ -19,8 +20,8 @@ from llm.eval.job import EvalJob
 from llm.eval.likelihood import require_causal
 from llm.eval.multiple_choice import MultipleChoiceTask
 from llm.eval.totals import LossTotals, batch_totals
-from llm.objectives.base import Batch, Objective
-from llm.objectives.build import build_objective
+from llm.objectives.base import Objective
+from llm.objectives.build import build_scoring_objective
 from llm.parallel.mesh import ParallelDims, init_distributed
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ def _evaluate_dataset(
     if limit:
         dataset.num_sequences = min(dataset.num_sequences, limit)
 
-    objective = build_objective(model.objective, net.config)
+    objective = build_scoring_objective(model.objective, net.config)
     collate = Collator(config, seq_len, net.config.vocab_size or 0, *sources.document_delimiters())
     # This does not depend on the number of ranks, so a microbatch has the same sequences on any number.
     microbatch_size = min(max(batch_tokens // seq_len, 1), dataset.num_sequences)
@@ -171,7 +172,8 @@ def _sum_losses(
     for batch in batches:
         if not batch["counts"]["targets"]:
             continue
-        batch = {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in batch.items()}
+        moved = {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in batch.items()}
+        batch = cast(Batch, moved)
         totals += batch_totals(objective(model.net, batch), batch, byte_lengths)
     return totals
 

@@ -11,7 +11,7 @@ from llm.checkpoint.stored import StoredModel
 from llm.eval.text_generator import TextGenerator
 from llm.locate import read_stored_model
 from llm.model.transformer import Transformer
-from llm.objectives.build import build_objective
+from llm.objectives.build import build_scoring_objective
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def load_model(location: str, device: str = "auto", average: str | None = None) 
     def load(stored: StoredModel) -> LoadedModel:
         description = stored.description
         tokenizer = stored.tokenizer()
-        objective = build_objective(description.objective, description.model)
+        objective = build_scoring_objective(description.objective, description.model)
         with torch.device("meta"):
             net = Transformer(description.model, description.max_seq_len, objective.head_spec)
         net.to_empty(device=pick_device(device))

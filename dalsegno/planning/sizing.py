@@ -8,7 +8,7 @@ from dalsegno.config.run import RunConfig
 from dalsegno.planning.memory import Estimator, Memory, Need
 from llm.config.parallel import ParallelConfig
 from llm.model.transformer import Transformer
-from llm.objectives.build import build_objective
+from llm.objectives.build import build_scoring_objective
 from llm.optim.groups import describe_parameters
 
 USABLE = 0.85  # of a device's memory; the rest is for the runtime, communication buffers and the estimate's error
@@ -19,7 +19,7 @@ class MemoryEstimator:
         """The config's vocabulary size must be set."""
         self.config, self.gpu, self.dtype, self.compile = config, gpu, dtype, compile
         with torch.device("meta"):
-            head_spec = build_objective(config.objective, config.model).head_spec
+            head_spec = build_scoring_objective(config.objective, config.model).head_spec
             self.net = Transformer(config.model, config.max_seq_len, head_spec)
         optimizer, count = config.optimizer, self.net.parameter_count()
         hidden = sum(member.parameter.numel() for member in describe_parameters(self.net) if member.role == "hidden")

@@ -22,13 +22,13 @@ from callbacks.throughput_monitor import ThroughputMonitor
 from callbacks.validation_metrics import ValidationMetrics
 from callbacks.weight_averaging import AverageEvalLoader, WeightAveraging
 from dalsegno.training.setup import Setup
+from llm.batch import Batch, split_batch
 from llm.compat import composer as composer_compat
 from llm.compat.torch import keep_compile_cache, skip_ddp_timings
-from llm.objectives.base import Batch
 from llm.optim.averages import EvalWeights
 from llm.optim.schedules import lr_multiplier
 from llm.parallel.mesh import ParallelDims
-from llm.training.composer_model import LanguageModel, split_batch
+from llm.training.composer_model import LanguageModel
 from llm.training.step import StepStatus
 
 

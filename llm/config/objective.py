@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from llm.config.base import Section
+from llm.config.custom import CustomConfig
 
 
 class NextTokenConfig(Section):
@@ -43,4 +44,12 @@ class FlowMatchingConfig(Section):
     """Noise levels for the ELBO of each validation sequence, at one forward pass each. 0 turns the ELBO off."""
 
 
-ObjectiveConfig = Annotated[NextTokenConfig | MultiTokenConfig | FlowMatchingConfig, Field(discriminator="name")]
+class CustomObjectiveConfig(CustomConfig):
+    """[A loss of your own](extending.md#an-objective): a subclass of `dalsegno.CausalObjective`."""
+
+    name: Literal["custom"] = "custom"
+
+
+ObjectiveConfig = Annotated[
+    NextTokenConfig | MultiTokenConfig | FlowMatchingConfig | CustomObjectiveConfig, Field(discriminator="name")
+]

@@ -6,15 +6,16 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from llm.config.base import Name, Probability, Section, Span, raise_conflicts
+from llm.config.custom import CustomConfig
 
 # What a parameter is for. It decides the parameter's optimizer group.
-Role = Literal["hidden", "embedding", "output", "router", "filter", "conditioning", "vector"]
+ParameterRole = Literal["hidden", "embedding", "output", "router", "filter", "conditioning", "vector"]
 
 LearningRate = Annotated[PositiveFloat, Field(description="The peak learning rate.")]
 WeightDecay = Annotated[NonNegativeFloat, Field(description="Weight decay. Norm weights and biases have none.")]
 Epsilon = Annotated[PositiveFloat, Field(description="Adam's epsilon.")]
 Warmup = Annotated[Span, Field(description="The length of the linear warm-up.")]
-Floor = Annotated[float, Field(ge=0, le=1, description="The final learning rate, as a share of the peak.")]
+FinalLRFraction = Annotated[float, Field(ge=0, le=1, description="The final learning rate, as a share of the peak.")]
 
 
 class GroupConfig(Section):
@@ -38,7 +39,7 @@ class BaseOptimizerConfig(Section):
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:
-        roles = typing.get_args(Role)
+        roles = typing.get_args(ParameterRole)
         conflicts = {}
         for name, group in self.groups.items():
             if group and not group.pattern and name not in roles:
@@ -103,7 +104,28 @@ class SGDConfig(BaseOptimizerConfig):
     weight_decay: WeightDecay = 0.0
 
 
-OptimizerConfig = Annotated[AdamWConfig | MuonConfig | ScheduleFreeConfig | SGDConfig, Field(discriminator="name")]
+class CustomOptimizerConfig(BaseOptimizerConfig, CustomConfig):
+    """Any `torch.optim.Optimizer`, [your own](extending.md#an-optimizer) or one such as `torch.optim:RMSprop`."""
+
+    name: Literal["custom"] = "custom"
+    lr: PositiveFloat | None = None
+    """The peak learning rate. It may be given in `args` instead, or left to the class's default."""
+    weight_decay: NonNegativeFloat | None = None
+    """Weight decay, which may likewise be in `args` or left to the class. Norm weights and biases have none."""
+
+    @model_validator(mode="after")
+    def _check_given_once(self) -> Self:
+        conflicts = {}
+        for key in ("lr", "weight_decay"):
+            if key in self.args and getattr(self, key) is not None:
+                conflicts[key] = f"is also given as args.{key}; remove one of the two"
+        raise_conflicts(conflicts)
+        return self
+
+
+OptimizerConfig = Annotated[
+    AdamWConfig | MuonConfig | ScheduleFreeConfig | SGDConfig | CustomOptimizerConfig, Field(discriminator="name")
+]
 
 
 class ConstantConfig(Section):
@@ -118,7 +140,7 @@ class DecayConfig(Section):
 
     name: Literal["cosine", "linear"] = "cosine"
     t_warmup: Warmup = "0ba"
-    alpha_f: Floor = 0.1
+    alpha_f: FinalLRFraction = 0.1
 
 
 class WSDConfig(Section):
@@ -130,7 +152,7 @@ class WSDConfig(Section):
     """The length of the decay."""
     shape: Literal["linear", "sqrt"] = "linear"
     """The shape of the decay."""
-    alpha_f: Floor = 0.0
+    alpha_f: FinalLRFraction = 0.0
 
 
 SchedulerConfig = Annotated[ConstantConfig | DecayConfig | WSDConfig, Field(discriminator="name")]

@@ -47,9 +47,9 @@ def sample_flow(
             sampled.append(sampling.sample(logits, generator))
         return torch.cat(sampled)
 
-    noise = flow.source(tuple(template.shape), generator)
+    noise = flow.sample_noise(tuple(template.shape), generator)
     tokens = torch.where(to_fill, noise, template)
-    times = time_grid(steps, flow.end)
+    times = time_grid(steps, flow.max_time)
     for time, next_time in itertools.pairwise(times):
         batch_time = torch.full((len(tokens),), time, device=tokens.device)
         predicted = net(tokens, sample_tokens, time=batch_time).view_as(tokens)

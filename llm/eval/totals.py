@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from llm.objectives.base import Batch, LossOutput
+from llm.batch import Batch
+from llm.objectives.base import LossOutput
 from llm.objectives.fused_loss import IGNORE_INDEX
 
 _MAX_EXPONENT = 700.0  # math.exp overflows a little above this
@@ -41,7 +42,7 @@ class LossTotals(NamedTuple):
         return metrics
 
 
-def batch_totals(outcome: LossOutput, batch: Batch, byte_lengths: Tensor) -> Tensor:
+def batch_totals(output: LossOutput, batch: Batch, byte_lengths: Tensor) -> Tensor:
     """Return the fields of `LossTotals` for one microbatch, as a tensor that stays on the device.
 
     `byte_lengths` has the length in bytes of each token of the vocabulary.
@@ -49,11 +50,11 @@ def batch_totals(outcome: LossOutput, batch: Batch, byte_lengths: Tensor) -> Ten
     targets = batch["targets"]
     is_scored = targets != IGNORE_INDEX
     num_bytes = (byte_lengths[targets.clamp(min=0)] * is_scored).sum()
-    if outcome.bound is None:
+    if output.elbo is None:
         elbo = torch.zeros_like(num_bytes)
         flow_batches = torch.zeros_like(num_bytes)
     else:
-        elbo = outcome.bound
+        elbo = output.elbo
         flow_batches = torch.ones_like(num_bytes)
-    fields = (outcome.nll, is_scored.sum(), num_bytes, elbo, flow_batches)
+    fields = (output.nll, is_scored.sum(), num_bytes, elbo, flow_batches)
     return torch.stack([field.double() for field in fields])

@@ -1,6 +1,6 @@
 """A Triton kernel that scores a chunk of logits and overwrites them with their gradient.
 
-It computes what `llm.objectives.fused_loss` does in torch. Liger's fused loss would serve, but it reads the number of
+It computes what `llm.objectives.chunk_loss` does in torch. Liger's fused loss would serve, but it reads the number of
 scored tokens on the host in every call, and has no generalized KL.
 """
 

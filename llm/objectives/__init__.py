@@ -1,1 +1,1 @@
-"""What the network is trained to do."""
+"""Training objectives: next-token and multi-token prediction, flow matching, and the base class for users' own."""

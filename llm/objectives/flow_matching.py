@@ -1,6 +1,7 @@
 """Discrete flow matching (Gat et al., arXiv 2407.15595; Shaul et al., arXiv 2412.03487).
 
-Time 0 is noise and time 1 is data. At time t each position holds its data token with probability t^n.
+Time 0 is noise and time 1 is data. At time t, each position has its clean token with probability t^n, and otherwise
+a token from the source distribution. B sequences, L tokens.
 """
 
 from __future__ import annotations
@@ -11,99 +12,133 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from llm.batch import Batch
+from llm.model.feed_forwards.router import Routing
 from llm.model.transformer import HeadSpec, Transformer
-from llm.objectives.base import Batch, LossOutput, outcome, total
+from llm.objectives.base import LossOutput, global_count, with_router_losses
 from llm.objectives.fused_loss import IGNORE_INDEX, fused_loss
 from llm.seeds import derive_seed
 
 if TYPE_CHECKING:
     from llm.config.objective import FlowMatchingConfig
 
-EPSILON = 1e-3  # the jump rate diverges at time 1
-_GOLDEN = (5**0.5 - 1) / 2
+EPSILON = 1e-3  # how far to stay from time 1, where the jump rate diverges
+_MIN_TIME = 1e-6  # for n < 1, the jump rate diverges at time 0 too
+_GOLDEN_RATIO_FRACTION = (5**0.5 - 1) / 2
 
 
 class FlowMatching:
+    """The objective in which a bidirectional model predicts the clean tokens of a noised sequence.
+
+    With `source: mask`, the mask token is an extra one, whose id is `vocab_size`.
+    """
+
     def __init__(self, config: FlowMatchingConfig, vocab_size: int, seed: int = 0) -> None:
-        """The mask, where the source is one, has the id `vocab_size`."""
-        self.config, self.vocab_size, self.seed = config, vocab_size, seed
-        self.head_spec = HeadSpec(cond_dim=config.cond_dim, extra_ids=int(config.source == "mask"))
-        self.end = 1 - EPSILON if config.loss == "generalized_kl" else 1.0
+        self.config = config
+        self.vocab_size = vocab_size
+        self.seed = seed
+        num_mask_tokens = 1 if config.source == "mask" else 0
+        self.head_spec = HeadSpec(cond_dim=config.cond_dim, extra_ids=num_mask_tokens)
+        self.max_time = 1 - EPSILON if config.loss == "generalized_kl" else 1.0
 
     def jump_rate(self, time: Tensor) -> Tensor:
-        n, time = self.config.exponent, time.double()
-        return n * time ** (n - 1) / (1 - time**n)
+        """The rate at which a noised position jumps to its clean token: n t^(n-1) / (1 - t^n), in float64."""
+        exponent = self.config.exponent
+        time = time.double()
+        return exponent * time ** (exponent - 1) / (1 - time**exponent)
 
-    def source(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    def sample_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        """Token ids from the source distribution: the mask token, or uniform draws."""
         if self.config.source == "mask":
             return torch.full(shape, self.vocab_size, device=generator.device)
         return torch.randint(self.vocab_size, shape, generator=generator, device=generator.device)
 
     def prepare(self, batch: Batch) -> Batch:
-        """A row's noise follows from its place in the stream, so it is new each epoch and the same on any layout."""
-        places, targets = batch["places"], batch["labels"]
+        """Draw each sequence's time and noise.
+
+        They are seeded by its position in the data stream, so they are new in each epoch and the same on any layout.
+        """
+        positions = batch["places"]
+        targets = batch["labels"]
         if "validation" in batch:
-            # The same at every validation, and with times spread evenly over any number of rows.
-            generators = _generators(places, "validation")
-            time = ((places.double() + 0.5) * _GOLDEN % 1).float()
+            # Every validation sees the same noise. Golden-ratio steps spread any number of times evenly.
+            generators = _sequence_generators(positions, "validation")
+            time = ((positions.double() + 0.5) * _GOLDEN_RATIO_FRACTION % 1).float()
         else:
-            generators = _generators(places, self.seed)
+            generators = _sequence_generators(positions, self.seed)
             time = torch.stack([torch.rand((), generator=generator) for generator in generators])
-        time = (time * self.end).clamp(min=1e-6)  # for n < 1 the rate diverges at time 0 too
-        noised = self._noised(batch["input_ids"], targets, time**self.config.exponent, generators)
+        time = (time * self.max_time).clamp(min=_MIN_TIME)
+        noised = self._add_noise(batch["input_ids"], targets, time**self.config.exponent, generators)
         counts = batch["counts"] | {"targets": int((targets != IGNORE_INDEX).sum())}
         padded = bool((batch["lengths"] < targets.shape[1]).any())
-        return batch | {"targets": targets, "noised": noised, "time": time, "padded": padded, "counts": counts}
+        return {**batch, "targets": targets, "noised": noised, "time": time, "padded": padded, "counts": counts}
 
     def __call__(self, net: Transformer, batch: Batch) -> LossOutput:
-        rate = self.jump_rate(batch["time"]) if self.config.loss == "generalized_kl" else None
-        summed, routing = self._loss(net, batch, batch["noised"], batch["time"], rate)
-        loss = summed / total(batch, "targets")
-        result = outcome(net, batch, loss, {"language": loss}, summed.detach(), routing)
-        return result._replace(bound=self.elbo(net, batch)) if "validation" in batch else result
+        jump_rate = None
+        if self.config.loss == "generalized_kl":
+            jump_rate = self.jump_rate(batch["time"])
+        loss_sum, routing = self._summed_loss(net, batch, batch["noised"], batch["time"], jump_rate)
+        loss = loss_sum / global_count(batch, "targets")
+        output = with_router_losses(net, batch, LossOutput(loss, {"language": loss}, loss_sum.detach(), routing))
+        if "validation" in batch:
+            output = output._replace(elbo=self.elbo(net, batch))
+        return output
 
     @torch.no_grad()
     def elbo(self, net: Transformer, batch: Batch) -> Tensor:
-        """An estimate of an upper bound on the summed negative log-likelihood, unbiased for any number of levels."""
-        levels, device = self.config.elbo_levels, batch["targets"].device
-        ids, targets, generators = (
-            batch["input_ids"].cpu(),
-            batch["targets"].cpu(),
-            _generators(batch["places"], "elbo"),
-        )
-        shift = torch.stack([torch.rand((), generator=generator, dtype=torch.float64) for generator in generators])
+        """Estimate an upper bound on the summed negative log-likelihood.
+
+        The noise levels are evenly spaced from a random offset, so the estimate is unbiased for any number of them.
+        With `elbo_levels: 0` it is NaN, which stands for "not computed".
+        """
+        num_levels = self.config.elbo_levels
+        device = batch["targets"].device
+        input_ids = batch["input_ids"].cpu()
+        targets = batch["targets"].cpu()
+        generators = _sequence_generators(batch["places"], "elbo")
+        offsets = torch.stack([torch.rand((), generator=generator, dtype=torch.float64) for generator in generators])
+
         bound = torch.zeros((), device=device)
-        for level in range(levels):
-            keep = (1 - EPSILON) * ((level / levels + shift) % 1)
-            noised, time = self._noised(ids, targets, keep, generators), (keep ** (1 / self.config.exponent)).float()
-            bound += self._loss(net, batch, noised.to(device), time.to(device), (1 / (1 - keep)).to(device))[0]
-        return bound / levels  # NaN with no levels, which stands for "not computed"
+        for level in range(num_levels):
+            clean_probability = (1 - EPSILON) * ((level / num_levels + offsets) % 1)
+            noised = self._add_noise(input_ids, targets, clean_probability, generators)
+            time = (clean_probability ** (1 / self.config.exponent)).float()
+            jump_rate = 1 / (1 - clean_probability)  # per unit of that probability, not of time
+            loss_sum, _ = self._summed_loss(net, batch, noised.to(device), time.to(device), jump_rate.to(device))
+            bound += loss_sum
+        return bound / num_levels
 
-    def _noised(self, ids: Tensor, targets: Tensor, keep: Tensor, generators: list[torch.Generator]) -> Tensor:
-        """Tokens that are not scored, such as a prompt's, stay as they are."""
-        draws = torch.stack([torch.rand(ids.shape[1], generator=generator) for generator in generators])
-        noise = torch.stack([self.source((ids.shape[1],), generator) for generator in generators])
-        return ids.where(targets == IGNORE_INDEX, targets.where(draws < keep[:, None], noise))
+    def _add_noise(
+        self, input_ids: Tensor, targets: Tensor, clean_probability: Tensor, generators: list[torch.Generator]
+    ) -> Tensor:
+        """Replace tokens [B, L] by noise. Those that are not scored, such as a prompt's, stay as they are."""
+        seq_len = input_ids.shape[1]
+        draws = torch.stack([torch.rand(seq_len, generator=generator) for generator in generators])
+        noise = torch.stack([self.sample_noise((seq_len,), generator) for generator in generators])
+        noised_targets = torch.where(draws < clean_probability[:, None], targets, noise)
+        return torch.where(targets == IGNORE_INDEX, input_ids, noised_targets)
 
-    def _loss(
-        self, net: Transformer, batch: Batch, noised: Tensor, time: Tensor, rate: Tensor | None
-    ) -> tuple[Tensor, dict]:
-        """The summed cross-entropy, or given each row's rate, the generalized KL."""
+    def _summed_loss(
+        self, net: Transformer, batch: Batch, noised: Tensor, time: Tensor, jump_rate: Tensor | None
+    ) -> tuple[Tensor, dict[int, Routing]]:
+        """The summed cross-entropy or, given each sequence's jump rate [B], the generalized KL."""
         readout = functools.partial(fused_loss, targets=batch["targets"])
-        if rate is not None:
-            readout = functools.partial(readout, current=noised, weights=rate[:, None].expand_as(noised))
+        if jump_rate is not None:
+            readout = functools.partial(readout, current=noised, weights=jump_rate[:, None].expand_as(noised))
         # Without padding, attention needs no mask and takes its fastest kernel.
-        scores, routing = net(
+        lengths = batch["lengths"] if batch["padded"] else None
+        losses, routing = net(
             noised,
             readout,
             documents=batch.get("documents"),
             max_documents=batch.get("max_documents"),
-            lengths=batch["lengths"] if batch["padded"] else None,
+            lengths=lengths,
             time=time,
             with_routing=True,
         )
-        return scores.total, routing
+        return losses.total, routing
 
 
-def _generators(places: Tensor, stream: object) -> list[torch.Generator]:
-    return [torch.Generator().manual_seed(derive_seed(stream, "noise", place)) for place in places.tolist()]
+def _sequence_generators(positions: Tensor, seed: object) -> list[torch.Generator]:
+    """One random generator for each sequence, seeded by its position in the data stream."""
+    return [torch.Generator().manual_seed(derive_seed(seed, "noise", position)) for position in positions.tolist()]

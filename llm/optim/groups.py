@@ -1,11 +1,11 @@
-"""What each parameter is for, and the rate and decay that follow from that."""
+"""Sort a model's parameters by role into optimizer groups, each with its learning rate and weight decay."""
 
 import fnmatch
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from llm.config.optim import OptimizerConfig, Role
+from llm.config.optim import GroupConfig, OptimizerConfig, ParameterRole
 from llm.errors import UserError
 from llm.model.conditioning import Modulation
 from llm.model.feed_forwards.moe import Experts
@@ -14,60 +14,91 @@ from llm.model.mixers.spectral import Spectral
 
 
 class ParameterInfo(NamedTuple):
+    """A parameter with its role and, if that is `hidden`, the shape that Muon sees."""
+
     name: str
     parameter: nn.Parameter
-    role: Role
-    rows: int = 0  # of each matrix in a hidden parameter, which may be a stack of them
-    transposed: bool = False  # stored as inputs x outputs
+    role: ParameterRole
+    matrix_rows: int = 0  # of each matrix: a hidden parameter may be a stack of them
+    transposed: bool = False  # whether it is stored as inputs x outputs
 
 
 def describe_parameters(net: nn.Module) -> list[ParameterInfo]:
-    return [_member(name, p, net.get_submodule(name.rpartition(".")[0])) for name, p in net.named_parameters()]
+    """All of the model's parameters, in its own order."""
+    infos = []
+    for name, parameter in net.named_parameters():
+        module_name, _, _ = name.rpartition(".")
+        infos.append(_describe(name, parameter, net.get_submodule(module_name)))
+    return infos
 
 
-def _member(name: str, parameter: nn.Parameter, owner: nn.Module) -> ParameterInfo:
+def _describe(name: str, parameter: nn.Parameter, module: nn.Module) -> ParameterInfo:
     if parameter.ndim < 2:
         return ParameterInfo(name, parameter, "vector")
-    if isinstance(owner, Modulation) or name.startswith("time."):
+    if isinstance(module, Modulation) or name.startswith("time."):
         return ParameterInfo(name, parameter, "conditioning")
+    if name.startswith("output."):
+        return ParameterInfo(name, parameter, "output")
     if not name.startswith("blocks."):
-        return ParameterInfo(name, parameter, "output" if name.startswith("output.") else "embedding")
-    if isinstance(owner, Router):
+        return ParameterInfo(name, parameter, "embedding")
+    if isinstance(module, Router):
         return ParameterInfo(name, parameter, "router")
-    if isinstance(owner, Experts):
-        return ParameterInfo(name, parameter, "hidden", owner.size, transposed=name.endswith(".down"))
-    if isinstance(owner, Spectral) and owner.inputs is not None:
-        return ParameterInfo(name, parameter, "filter")  # each channel's mix of the filters, which maps no hidden state
-    return ParameterInfo(name, parameter, "hidden", parameter.shape[isinstance(owner, Spectral)])
+    if isinstance(module, Experts):
+        return ParameterInfo(name, parameter, "hidden", matrix_rows=module.size, transposed=name.endswith(".down"))
+    if isinstance(module, Spectral):
+        if module.inputs is not None:  # each channel's mix of the filters, which maps no hidden state
+            return ParameterInfo(name, parameter, "filter")
+        return ParameterInfo(name, parameter, "hidden", matrix_rows=parameter.shape[1])  # one matrix for each filter
+    return ParameterInfo(name, parameter, "hidden", matrix_rows=parameter.shape[0])
 
 
 def parameter_groups(config: OptimizerConfig, net: nn.Module) -> list[dict[str, Any]]:
-    """Every parameter exactly once. The first group holds the hidden matrices, whose rate is the one logged."""
-    everyone = sorted(describe_parameters(net), key=lambda member: member.role != "hidden")
-    settings = {member.name: _defaults(config, member.role) for member in everyone}
-    for key, group in config.groups.items():
-        if group is None:
+    """The optimizer's `param_groups`, which have every parameter exactly once, and a `role` each.
+
+    The first group has hidden matrices, and its learning rate is the one that is logged. For a user's optimizer, a
+    group lacks the `lr` or `weight_decay` that the config leaves to the class.
+    """
+    infos = sorted(describe_parameters(net), key=lambda info: info.role != "hidden")
+    settings = {info.name: _default_settings(config, info.role) for info in infos}
+    for group_name, group_config in config.groups.items():
+        if group_config is None:
             continue
-        chosen = [
-            m for m in everyone if (fnmatch.fnmatchcase(m.name, group.pattern) if group.pattern else m.role == key)
-        ]
-        if not chosen:
-            raise UserError(
-                f"optimizer.groups.{key} matches no parameter. Correct it, or set it to null. This model has the roles "
-                f"{', '.join(dict.fromkeys(m.role for m in everyone))}, and names such as {everyone[0].name}."
-            )
-        for member in chosen:
-            settings[member.name] |= group.model_dump(exclude={"pattern"}, exclude_none=True)
+        overrides = group_config.model_dump(exclude={"pattern"}, exclude_none=True)
+        for info in _matching_parameters(group_name, group_config, infos):
+            settings[info.name].update(overrides)
 
-    # A fused update takes one mesh at a time, and tensor or expert parallelism gives some parameters their own.
-    alike: dict[tuple[Any, ...], dict[str, Any]] = {}
-    for member in everyone:
-        own = settings[member.name] | {"role": member.role}
-        kind = *own.values(), getattr(member.parameter, "device_mesh", None)
-        alike.setdefault(kind, own | {"params": []})["params"].append(member.parameter)
-    return list(alike.values())
+    groups: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for info in infos:
+        group_settings = settings[info.name]
+        # A fused update takes one mesh at a time, and tensor or expert parallelism gives some parameters their own.
+        mesh = getattr(info.parameter, "device_mesh", None)
+        key = (group_settings.get("lr"), group_settings.get("weight_decay"), info.role, mesh)
+        if key not in groups:
+            groups[key] = {**group_settings, "role": info.role, "params": []}
+        groups[key]["params"].append(info.parameter)
+    return list(groups.values())
 
 
-def _defaults(config: OptimizerConfig, role: Role) -> dict[str, Any]:
-    lr = config.lr_of_adamw if config.name == "muon" and role != "hidden" else config.lr
-    return {"lr": lr, "weight_decay": 0.0 if role == "vector" else config.weight_decay}
+def _default_settings(config: OptimizerConfig, role: ParameterRole) -> dict[str, float]:
+    """The learning rate and weight decay of a parameter that no entry of `optimizer.groups` matches."""
+    settings = {"lr": config.lr, "weight_decay": config.weight_decay}
+    if config.name == "muon" and role != "hidden":
+        settings["lr"] = config.lr_of_adamw
+    if role == "vector":
+        settings["weight_decay"] = 0.0
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _matching_parameters(group_name: str, config: GroupConfig, infos: list[ParameterInfo]) -> list[ParameterInfo]:
+    """The parameters that match a group's pattern or, if it has none, whose role is its name."""
+    if config.pattern:
+        matches = [info for info in infos if fnmatch.fnmatchcase(info.name, config.pattern)]
+    else:
+        matches = [info for info in infos if info.role == group_name]
+    if not matches:
+        roles = dict.fromkeys(info.role for info in infos)
+        raise UserError(
+            f"optimizer.groups.{group_name} matches no parameter. Correct it, or set it to null. This model has the "
+            f"roles {', '.join(roles)}, and names such as {infos[0].name}."
+        )
+    return matches

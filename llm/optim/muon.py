@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024) for the hidden matrices and AdamW for the rest, as one optimizer."""
+"""Muon (Jordan et al., 2024) for the hidden matrices and AdamW for all other parameters, as one optimizer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,87 +12,104 @@ from llm.parallel.matrices import ShardedMatrixMap
 from llm.parallel.mesh import ParallelDims
 from llm.parallel.shards import local_shard
 
-COEFFICIENTS = (3.4445, -4.7750, 2.0315)
-ITERATIONS = 5
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+NEWTON_SCHULZ_STEPS = 5
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """Newton-Schulz steps, which bring the singular values of each matrix in [N, rows, columns] near to 1."""
-    a, b, c = COEFFICIENTS
-    tall = matrices.shape[1] > matrices.shape[2]
+    """Bring the singular values of each matrix in [N, rows, columns] near to 1, by Newton-Schulz iteration."""
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
+    is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-20)
-    for _ in range(ITERATIONS):
+    for _ in range(NEWTON_SCHULZ_STEPS):
         # The smaller of the two Gram matrices. A tall matrix is multiplied from the right, so it is never transposed.
-        gram = x.mT @ x if tall else x @ x.mT
-        gram = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, x, gram, beta=a) if tall else torch.baddbmm(x, gram, x, beta=a)
+        gram = x.mT @ x if is_tall else x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, polynomial, beta=a) if is_tall else torch.baddbmm(x, polynomial, x, beta=a)
     return x
 
 
 class Muon(torch.optim.Optimizer):
-    """Updates the groups whose role is `hidden` with orthogonalised momentum, and the others with AdamW."""
+    """Updates the groups whose role is `hidden` with orthogonalized Nesterov momentum, and the others with AdamW."""
 
     def __init__(
         self,
         groups: list[dict[str, Any]],
         config: MuonConfig,
-        members: list[ParameterInfo],
+        parameter_infos: list[ParameterInfo],
         parallel_dims: ParallelDims | None = None,
     ) -> None:
         super().__init__(groups, {})
         self.config = config
-        # It shares the groups and the state with this optimizer, so schedulers and checkpoints see one.
-        others = [group for group in self.param_groups if group["role"] != "hidden"]
-        self._adamw = torch.optim.AdamW(others, betas=config.betas, eps=config.eps, fused=True)
+        # AdamW shares its groups and its state with this optimizer, so schedulers and checkpoints see only one.
+        adamw_groups = [group for group in self.param_groups if group["role"] != "hidden"]
+        self._adamw = torch.optim.AdamW(adamw_groups, betas=config.betas, eps=config.eps, fused=True)
         self._adamw.state = self.state
 
-        group_of = {parameter: group for group in self.param_groups for parameter in group["params"]}
-        self._hidden = [(member, group_of[member.parameter]) for member in members if member.role == "hidden"]
-        device = parallel_dims.device if parallel_dims else members[0].parameter.device
-        self._dtype = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float32
-        self._work = ShardedMatrixMap([(member.parameter, member.rows) for member, _ in self._hidden], parallel_dims)
+        self._group_of = {parameter: group for group in self.param_groups for parameter in group["params"]}
+        self._hidden = [info for info in parameter_infos if info.role == "hidden"]
+        self._matrix_map = ShardedMatrixMap(
+            [(info.parameter, info.matrix_rows) for info in self._hidden], parallel_dims
+        )
+
+        device = parallel_dims.device if parallel_dims else parameter_infos[0].parameter.device
+        self._newton_schulz_dtype = torch.float32
+        if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+            self._newton_schulz_dtype = torch.bfloat16
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         loss = None if closure is None else closure()
         self._adamw.step()
-        if any(member.parameter.grad is not None for member, _ in self._hidden):  # a skipped step has none
-            self._step_hidden()
+        if any(info.parameter.grad is not None for info in self._hidden):  # a skipped step has no gradients
+            self._update_hidden()
         return loss
 
     @torch.no_grad()
-    def _step_hidden(self) -> None:
-        parameters = [member.parameter for member, _ in self._hidden]
-        for parameter in parameters:
-            if "momentum" not in self.state[parameter]:
-                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
-        values = [local_shard(p) for p in parameters]
-        momenta = [local_shard(self.state[p]["momentum"]) for p in parameters]
-        # A frozen matrix takes part, since the ranks' shares of the work are fixed, and is left as it is.
-        grads = [torch.zeros_like(local_shard(p)) if p.grad is None else local_shard(p.grad) for p in parameters]
-        torch._foreach_lerp_(momenta, grads, 1 - self.config.momentum)
-        self._decay_hidden()
+    def _update_hidden(self) -> None:
+        grads = []
+        momentum_buffers = []
+        for info in self._hidden:
+            parameter = info.parameter
+            state = self.state[parameter]
+            if "momentum" not in state:
+                state["momentum"] = torch.zeros_like(parameter)
+            momentum_buffers.append(local_shard(state["momentum"]))
+            if parameter.grad is None:
+                # A frozen matrix takes part, since the ranks' shares of the work are fixed, but is not updated.
+                grads.append(torch.zeros_like(local_shard(parameter)))
+            else:
+                grads.append(local_shard(parameter.grad))
+        torch._foreach_lerp_(momentum_buffers, grads, 1 - self.config.momentum)
+        self._apply_weight_decay()
+        weights = [local_shard(info.parameter) for info in self._hidden]
 
-        def nesterov(index: int, rows: slice) -> Tensor:
-            return grads[index][rows].lerp(momenta[index][rows], self.config.momentum)
+        def nesterov_momentum(index: int, rows: slice) -> Tensor:
+            return grads[index][rows].lerp(momentum_buffers[index][rows], self.config.momentum)
 
-        def descend(index: int, rows: slice, update: Tensor) -> None:
-            member, group = self._hidden[index]
-            if member.parameter.grad is not None:
-                value = values[index][rows]
-                value.add_(update.to(value.device), alpha=-group["lr"] * self._scale(member))
+        def apply_update(index: int, rows: slice, update: Tensor) -> None:
+            info = self._hidden[index]
+            if info.parameter.grad is None:
+                return
+            lr = self._group_of[info.parameter]["lr"]
+            weight = weights[index][rows]
+            weight.add_(update.to(weight.device), alpha=-lr * self._update_scale(info))
 
-        self._work.apply(orthogonalize, nesterov, descend, self._dtype)
+        self._matrix_map.apply(orthogonalize, nesterov_momentum, apply_update, self._newton_schulz_dtype)
 
-    def _decay_hidden(self) -> None:
+    def _apply_weight_decay(self) -> None:
+        """Decoupled weight decay for the hidden matrices, as AdamW has it."""
         for group in self.param_groups:
             if group["role"] != "hidden" or not group["weight_decay"]:
                 continue
-            values = [local_shard(parameter) for parameter in group["params"] if parameter.grad is not None]
-            if values:
-                torch._foreach_mul_(values, 1 - group["lr"] * group["weight_decay"])
+            weights = [local_shard(parameter) for parameter in group["params"] if parameter.grad is not None]
+            if weights:
+                torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
 
-    def _scale(self, member: ParameterInfo) -> float:
-        rows, columns = member.rows, member.parameter.shape[1]
+    def _update_scale(self, info: ParameterInfo) -> float:
+        """The factor that `optimizer.scale` gives a matrix's orthogonalized update."""
+        rows = info.matrix_rows
+        columns = info.parameter.shape[1]
         if self.config.scale == "adamw":
             return 0.2 * max(rows, columns) ** 0.5
-        return max(1, columns / rows if member.transposed else rows / columns) ** 0.5
+        aspect_ratio = columns / rows if info.transposed else rows / columns
+        return max(1, aspect_ratio) ** 0.5

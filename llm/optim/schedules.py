@@ -1,4 +1,4 @@
-"""The learning rate's course, as a share of its peak."""
+"""Learning-rate schedules: a linear warm-up, followed by a constant, cosine, linear or warmup-stable-decay course."""
 
 import math
 
@@ -6,15 +6,27 @@ from llm.config.optim import SchedulerConfig
 
 
 def lr_multiplier(config: SchedulerConfig, update: int, *, total: int, warmup: int, decay: int) -> float:
-    """The factor for an update counted from 0. No update has a rate of zero: a decay ends just after the last."""
+    """The learning rate of an update, counted from 0, as a share of the peak.
+
+    `total`, `warmup` and `decay` are the lengths in steps of the run, its warm-up and WSD's decay. No update has a
+    learning rate of zero, because a decay ends just after the last one.
+    """
     if update < warmup:
         return (update + 1) / warmup
     if config.name == "constant":
         return 1.0
-    start = max(total - decay, warmup) if config.name == "wsd" else warmup
-    progress = min(max(update - start, 0) / max(total - start, 1), 1.0)
+
+    decay_start = warmup
+    if config.name == "wsd":
+        decay_start = max(total - decay, warmup)
+    decay_steps = max(total - decay_start, 1)
+    steps_decayed = max(update - decay_start, 0)
+    progress = min(steps_decayed / decay_steps, 1.0)
+
     if config.name == "cosine":
-        left = (1 + math.cos(math.pi * progress)) / 2
+        remaining = (1 + math.cos(math.pi * progress)) / 2
+    elif config.name == "wsd" and config.shape == "sqrt":
+        remaining = 1 - math.sqrt(progress)
     else:
-        left = 1 - (math.sqrt(progress) if config.name == "wsd" and config.shape == "sqrt" else progress)
-    return config.alpha_f + (1 - config.alpha_f) * left
+        remaining = 1 - progress
+    return config.alpha_f + (1 - config.alpha_f) * remaining

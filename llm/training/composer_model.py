@@ -1,4 +1,4 @@
-"""The one ComposerModel: a network and an objective."""
+"""`LanguageModel`, the one ComposerModel that every run trains."""
 
 from typing import Any
 
@@ -6,17 +6,23 @@ import torch
 from composer import ComposerModel
 from torch import Tensor
 
+from llm.batch import Batch
 from llm.model.transformer import Transformer
-from llm.objectives.base import Batch, LossOutput, Objective
+from llm.objectives.base import LossOutput, Objective
 
 
 class LanguageModel(ComposerModel):
-    def __init__(self, net: Transformer, objective: Objective, dtype: torch.dtype, global_rows: int) -> None:
+    """A network with its objective. The objective computes the loss in `forward`, and `loss` only rescales it."""
+
+    def __init__(self, net: Transformer, objective: Objective, dtype: torch.dtype, global_batch_size: int) -> None:
         super().__init__()
-        self.net, self.objective, self.dtype, self.global_rows = net, objective, dtype, global_rows
+        self.net = net
+        self.objective = objective
+        self.dtype = dtype
+        self.global_batch_size = global_batch_size
 
     def autocast(self, device: torch.device) -> torch.autocast:
-        """Composer's own precision context does nothing on a CPU."""
+        """The run's mixed-precision context. Composer's own does nothing on a CPU."""
         return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def forward(self, batch: Batch) -> LossOutput:
@@ -24,18 +30,16 @@ class LanguageModel(ComposerModel):
             return self.objective(self.net, batch)
 
     def loss(self, outputs: LossOutput, batch: Batch) -> dict[str, Tensor]:
-        # Composer weights a microbatch by its rows and averages over ranks. The objective has already
-        # divided each term by its own global count, so that weighting is undone here.
-        undo = self.global_rows / len(batch["input_ids"])
-        return {"total": outputs.loss * undo} | {name: term.detach() * undo for name, term in outputs.terms.items()}
+        """The loss to minimize, as `total`, and its terms for the log.
+
+        Composer weights each microbatch by its share of the sequences, and gradients are averaged over the ranks.
+        The objective has already divided each term by its global count, so this undoes both.
+        """
+        scale = self.global_batch_size / len(batch["input_ids"])
+        losses = {"total": outputs.loss * scale}
+        for name, term in outputs.terms.items():
+            losses[name] = term.detach() * scale
+        return losses
 
     def eval_forward(self, batch: Batch, outputs: Any = None) -> LossOutput:
         return self(batch)
-
-
-def split_batch(batch: Batch, rows: int) -> list[Batch]:
-    return [
-        {key: value[start : start + rows] if isinstance(value, Tensor) else value for key, value in batch.items()}
-        | {"last_part": start + rows >= len(batch["input_ids"])}
-        for start in range(0, len(batch["input_ids"]), rows)
-    ]

@@ -184,13 +184,13 @@ def test_a_compiler_that_fails_or_is_wrong_is_not_hidden_by_the_cache(configure,
 def test_a_loss_kernel_that_is_wrong_and_an_attention_kernel_that_does_not_run(configure, monkeypatch):
     assert "flash attention, eager loss" in assert_passes(KERNELS, configure("attention_kernel=flash"))
     assert_fails(KERNELS, configure("attention_kernel=cudnn"), "cudnn does not run", "attention_kernel")
-    score = fused_loss._score_in_place
+    score = fused_loss.chunk_loss_in_place
 
     def doubled_gradient(*arguments):
         nll, z, gradient = score(*arguments)
         return nll, z, 2 * gradient
 
-    monkeypatch.setattr(fused_loss, "_score_in_place", doubled_gradient)
+    monkeypatch.setattr(fused_loss, "chunk_loss_in_place", doubled_gradient)
     assert_fails(KERNELS, configure(), "loss: eager disagrees", "loss_kernel")
 
 

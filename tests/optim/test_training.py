@@ -65,7 +65,7 @@ def step_muon_in_small_rounds(parallelism):
     plain = build_optimizer(config, whole)
     matrices.MAX_ROUND_ELEMENTS = 2 * 16 * 32
     optimizer = build_optimizer(config, net, layout)
-    assert len(plain._work.rounds) == 1 and len(optimizer._work.rounds) > 3
+    assert len(plain._matrix_map.rounds) == 1 and len(optimizer._matrix_map.rounds) > 3
     pairs = [(parameter, whole.get_parameter(name)) for name, parameter in net.named_parameters()]
     for step in range(2):
         set_gradients(step, whole)

@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
+from llm.batch import Batch
 from llm.config.data import DataConfig
 from llm.data.mds import IGNORE_INDEX
 from llm.data.stream.shards import Sample
@@ -37,7 +37,7 @@ class Collator:
         self.bos_id = bos_id
         self._warned_of_repeated_separator = False
 
-    def __call__(self, samples: Sequence[Sample], positions: Sequence[int], urls: Sequence[str]) -> dict[str, Any]:
+    def __call__(self, samples: Sequence[Sample], positions: Sequence[int], urls: Sequence[str]) -> Batch:
         """Collate `samples`, given each one's position in the stream and, for messages, the URL of its split."""
         shape = (len(samples), self.seq_len)
         pad_id = self.config.target_mask_individual or 0
@@ -54,18 +54,18 @@ class Collator:
         self._check_vocabulary(input_ids, urls)
         self._check_vocabulary(np.where(labels == IGNORE_INDEX, 0, labels), urls)
 
-        batch: dict[str, Any] = {
+        batch: Batch = {
             "input_ids": torch.from_numpy(input_ids),
             "labels": torch.from_numpy(labels),
             "lengths": torch.from_numpy(lengths),
             "places": torch.from_numpy(np.array(positions, np.int64)),
+            "counts": {"tokens": int(lengths.sum())},
         }
         if self.config.document_masking:
             document_ids = self._document_ids(input_ids)
             documents_per_sequence = document_ids[:, -1] - document_ids[:, 0] + 1
             batch["documents"] = torch.from_numpy(document_ids)
             batch["max_documents"] = int(documents_per_sequence.max())
-        batch["counts"] = {"tokens": int(lengths.sum())}
         return batch
 
     def _apply_target_masks(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:

@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 
+from llm.batch import Batch
 from llm.config.data import DataConfig
 from llm.data.stream.collator import Collator
 from llm.data.stream.order import SourceOrder, mixture
@@ -18,7 +19,6 @@ from llm.data.stream.shards import Sample
 from llm.errors import UserError
 from llm.seeds import derive_seed
 
-Batch = dict[str, Any]
 T = TypeVar("T")
 
 _EMPTY_SAMPLE = Sample(token_ids=np.empty(0, np.int64), labels=None)
@@ -52,7 +52,7 @@ class BatchPipeline:
             for key, value in batch.items():
                 if isinstance(value, torch.Tensor):
                     pinned_batch[key] = value.pin_memory()
-        return pinned_batch
+        return cast(Batch, pinned_batch)
 
     def prefetch(self, batch_at: Callable[[int], Batch], starts: Iterable[int]) -> Iterator[Batch]:
         """Yield `batch_at(start)` for each start, in order, making the next batches in the background.
