@@ -1,4 +1,4 @@
-"""Pass metrics to a tracker from a thread of its own, so that the tracker can neither end nor stall training."""
+"""Send metrics to an experiment tracker, such as W&B, from a background thread."""
 
 import collections
 import functools
@@ -11,109 +11,143 @@ from collections.abc import Callable
 from composer import Logger, State
 
 from llm.trackers.base import Tracker, scalars_and_histograms
-from llm.training.step_logger import StepLogger, Values
+from llm.training.step_logger import Metrics, StepLogger
 
 log = logging.getLogger("dalsegno")
-MAX_WAITING = 20_000  # rows; the oldest make room
-STUCK_AFTER = 120.0  # seconds in one call
-RETRY_AFTER = 60.0  # seconds between tries to open
+
+MAX_QUEUED = 20_000  # records; beyond this the oldest are dropped
+STUCK_AFTER = 120.0  # seconds in one call to the tracker
+RETRY_AFTER = 60.0  # seconds between tries to open the tracker
+
+# The trackers that we have warned about. It outlives a rollback, so that a process warns once about each.
+_warned_trackers: set[str] = set()
 
 
 class BackgroundLogger(StepLogger):
+    """Queues each step's metrics for a thread that calls the tracker, which can thus neither crash nor stall training.
+
+    `history` is metrics.jsonl as of the checkpoint of `step`. The tracker is first sent the steps in it that it lacks.
+    """
+
     def __init__(self, tracker: Tracker, history: bytes, step: int) -> None:
-        """`history` is metrics.jsonl at the checkpoint of `step`, from which the tracker gets what it has missed."""
         super().__init__()
-        self.tracker, self._history, self._start, self._step = tracker, history, step, step
-        self._waiting: collections.deque[tuple[int, Values]] = collections.deque(maxlen=MAX_WAITING)
-        self._news, self._closed, self._finished = threading.Event(), threading.Event(), False
-        self._calling_since: float | None = None
-        # After a roll-back, the last attempt's relay may still be at work, and must finish first.
-        earlier = [thread for thread in threading.enumerate() if thread.name == tracker.name]
-        self._thread = threading.Thread(target=self._run, args=(earlier,), name=tracker.name, daemon=True)
+        self.tracker = tracker
+        self._history = history
+        self._start_step = step
+        self._last_step = step
+        self._queue: collections.deque[tuple[int, Metrics]] = collections.deque(maxlen=MAX_QUEUED)
+        self._wake_up = threading.Event()
+        self._closed = threading.Event()
+        self._run_finished = False
+        self._call_started: float | None = None  # None while the thread is not in a call to the tracker
+
+        # After a rollback, the previous attempt's thread may still be writing, and must finish first.
+        earlier_threads = [thread for thread in threading.enumerate() if thread.name == tracker.name]
+        self._thread = threading.Thread(target=self._run, args=(earlier_threads,), name=tracker.name, daemon=True)
         self._thread.start()
 
-    def log_step(self, step: int, values: Values) -> None:
-        self._step = step
-        self.amend_step(values)
+    def log_step(self, step: int, metrics: Metrics) -> None:
+        self._last_step = step
+        self.amend_step(metrics)
 
-    def amend_step(self, values: Values) -> None:
-        since = self._calling_since
-        if len(self._waiting) == MAX_WAITING or (since is not None and time.monotonic() - since > STUCK_AFTER):
-            self._complain("is not keeping up")
-        self._waiting.append((self._step, values))
-        self._news.set()
+    def amend_step(self, metrics: Metrics) -> None:
+        if len(self._queue) == MAX_QUEUED or self._is_stuck():
+            self._warn_once("is not keeping up")
+        self._queue.append((self._last_step, metrics))
+        self._wake_up.set()
 
     def close(self, state: State, logger: Logger) -> None:
-        """Returns at once."""
-        self._finished = state.timestamp >= state.max_duration
+        """Tell the thread to send what is queued and close the tracker. It returns at once; see `wait`."""
+        self._run_finished = state.timestamp >= state.max_duration
         self._closed.set()
-        self._news.set()
+        self._wake_up.set()
 
     def wait(self, may_wait: Callable[[], bool]) -> None:
-        """After `close`: until the tracker has everything, for as long as `may_wait` holds."""
+        """After `close`, block until the tracker has everything or `may_wait` returns False."""
         while self._thread.is_alive() and may_wait():
             self._thread.join(0.05)
         if self._thread.is_alive():
-            self._complain("did not finish in time")
+            self._warn_once("did not finish in time")
 
-    def _run(self, earlier: list[threading.Thread]) -> None:
-        self._calling_since = time.monotonic()
-        for thread in earlier:
+    def _is_stuck(self) -> bool:
+        call_started = self._call_started  # read once, because the thread may reset it
+        return call_started is not None and time.monotonic() - call_started > STUCK_AFTER
+
+    def _warn_once(self, problem: str) -> None:
+        if self.tracker.name not in _warned_trackers:
+            _warned_trackers.add(self.tracker.name)
+            log.warning(f"{self.tracker.name} {problem}. Training is not affected, and metrics.jsonl has every step.")
+
+    # The methods below run in the background thread.
+
+    def _run(self, earlier_threads: list[threading.Thread]) -> None:
+        self._call_started = time.monotonic()
+        for thread in earlier_threads:
             thread.join()
-        self._calling_since = None
-        while not self._try(self._open):
+        self._call_started = None
+
+        while not self._call_safely(self._open_and_backfill):
             if self._closed.wait(RETRY_AFTER):
                 return
-        flushed, closed = float("-inf"), False
-        while not closed:
-            self._news.wait(1.0)
-            self._news.clear()
-            closed = self._closed.is_set()
-            for _ in range(len(self._waiting)):
-                self._try(functools.partial(self._write, *self._waiting.popleft()))
-            if not closed and time.monotonic() - flushed >= self.tracker.flush_interval:
-                self._try(self.tracker.flush)
-                flushed = time.monotonic()
-        self._try(lambda: self.tracker.close(self._finished))
+        self._send_until_closed()
+        self._call_safely(lambda: self.tracker.close(self._run_finished))
 
-    def _open(self) -> None:
-        first, history = self.tracker.open(self._start), self._history
-        missed, end = [], len(history)
-        while end:  # backwards, because the history is long and little of it is missed
-            begin = history.rfind(b"\n", 0, end - 1) + 1
-            if json.loads(history[begin:end])["step"] < first:
+    def _send_until_closed(self) -> None:
+        last_flush = float("-inf")
+        while True:
+            self._wake_up.wait(1.0)
+            self._wake_up.clear()
+            is_closed = self._closed.is_set()  # read before the queue is emptied, so that no last record is missed
+            for _ in range(len(self._queue)):
+                step, metrics = self._queue.popleft()
+                self._call_safely(functools.partial(self._write, step, metrics))
+            if is_closed:
+                return
+            if time.monotonic() - last_flush >= self.tracker.flush_interval:
+                self._call_safely(self.tracker.flush)
+                last_flush = time.monotonic()
+
+    def _open_and_backfill(self) -> None:
+        """Open the tracker, and send it the steps of the history that it lacks."""
+        first_missing_step = self.tracker.open(self._start_step)
+        for line in self._history_lines_from(first_missing_step):
+            metrics = json.loads(self._history[line])
+            step = metrics.pop("step")
+            self._call_safely(functools.partial(self._write, step, metrics))
+            self._release_gil()
+
+    def _history_lines_from(self, first_step: int) -> list[slice]:
+        """Locate the lines from `first_step` on. The history is long and they are few, so it is read backwards."""
+        lines = []
+        end = len(self._history)
+        while end > 0:
+            start = self._history.rfind(b"\n", 0, end - 1) + 1
+            if json.loads(self._history[start:end])["step"] < first_step:
                 break
-            missed.append((begin, end))
-            end = begin
-            self._give_way()
-        for begin, end in reversed(missed):
-            row = json.loads(history[begin:end])
-            self._try(functools.partial(self._write, row.pop("step"), row))
-            self._give_way()
+            lines.append(slice(start, end))
+            end = start
+            self._release_gil()
+        lines.reverse()
+        return lines
 
-    def _give_way(self) -> None:
-        """A thread that never rests holds the interpreter's lock for 5 ms after each of training's operations."""
+    def _release_gil(self) -> None:
+        """Let training run. A thread that never sleeps keeps the GIL for 5 ms after each of training's torch calls."""
         if not self._closed.is_set():
             time.sleep(0.0005)
 
-    def _write(self, step: int, values: Values) -> None:
-        self.tracker.write(step, *scalars_and_histograms(values))
+    def _write(self, step: int, metrics: Metrics) -> None:
+        scalars, histograms = scalars_and_histograms(metrics)
+        self.tracker.write(step, scalars, histograms)
 
-    def _try(self, work: Callable[[], None]) -> bool:
-        self._calling_since = time.monotonic()
+    def _call_safely(self, call: Callable[[], None]) -> bool:
+        """Make a call to the tracker, turn any failure into a warning, and return whether it succeeded."""
+        self._call_started = time.monotonic()
         try:
-            work()
+            call()
         except (Exception, SystemExit) as error:
-            self._complain(f"failed ({type(error).__name__}: {' '.join(str(error).split())})")
+            one_line = " ".join(str(error).split())
+            self._warn_once(f"failed ({type(error).__name__}: {one_line})")
             return False
         finally:
-            self._calling_since = None
+            self._call_started = None
         return True
-
-    def _complain(self, trouble: str) -> None:
-        if self.tracker.name not in _complained:
-            _complained.add(self.tracker.name)
-            log.warning(f"{self.tracker.name} {trouble}. Training is not affected, and metrics.jsonl has every step.")
-
-
-_complained: set[str] = set()  # outlives a roll-back, so that a launch says it once

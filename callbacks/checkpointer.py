@@ -1,4 +1,4 @@
-"""Decide when to save, and what to tag the checkpoint with."""
+"""Decide at which steps to save a checkpoint. The writing itself is in llm/checkpoint/saver.py."""
 
 import math
 import time
@@ -15,6 +15,12 @@ from llm.training.step import StepStatus
 
 
 class Checkpointer(Callback):
+    """Saves every so many steps or seconds and, under `save_keep_best`, at each new best validation loss.
+
+    `tensors` and `small_files` are called at each save, and return what the checkpoint holds. Every `keep_every`-th
+    periodic checkpoint is marked as permanent.
+    """
+
     state_key = "Checkpointer"
 
     def __init__(
@@ -28,69 +34,123 @@ class Checkpointer(Callback):
         every_seconds: float | None,
         keep_every: int | None,
     ) -> None:
-        self.saver, self.status, self.tensors, self.small_files = saver, status, tensors, small_files
-        self.every_steps, self.every_seconds, self.keep_every = every_steps, every_seconds, keep_every
-        self.periodic_saves, self.periodic_step = 0, 0
+        self.saver = saver
+        self.status = status
+        self.tensors = tensors
+        self.small_files = small_files
+        self.every_steps = every_steps
+        self.every_seconds = every_seconds
+        self.keep_every = keep_every
+
+        self.num_periodic_saves = 0
+        self.last_periodic_step = 0
         self.best_loss: float | None = None
-        self.saved: tuple[int, int | None] | None = None  # the step, and the last validated one, in the newest save
-        self._clock, self._reserved = time.monotonic(), False
+        # The newest checkpoint's step and last validated step. A step is saved again if it has been validated since.
+        self.saved: tuple[int, int | None] | None = None
+        self._interval_started = time.monotonic()
+        self._is_first_step = True
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         if state.timestamp >= state.max_duration:
-            return  # saved by whoever called fit(), with no need for a copy
-        ahead = self.every_seconds or (self.every_steps or math.inf) < state.max_duration.value
-        if not self.save_if_due(state, logger) and ahead and not self._reserved:
+            return  # the caller of fit() saves the last step, with no need to copy the tensors first
+        has_saved = self.save_if_due(state, logger)
+        if self._is_first_step and not has_saved and self._saves_during_training(state):
             self.saver.reserve(self.tensors())
-        self._reserved = True
+        self._is_first_step = False
 
     def save_if_due(self, state: State, logger: Logger) -> bool:
-        timed = self.every_seconds is not None and time.monotonic() - self._clock >= self.every_seconds
-        if self.every_seconds is not None:
-            timed = bool(self.saver.folder.ranks.sum([timed])[0])
-        if not self._note(state, timed):
+        """Save the current step if it is due, and return whether it was. Every rank must call this."""
+        is_periodic = self._count_if_periodic(state, time_is_up=self._time_is_up())
+        is_best = self._record_if_best(state)
+        if not (is_periodic or is_best):
             return False
-        finish_queued_work()
+        finish_queued_work()  # or the optimizer step would be timed as part of the save
         started = time.perf_counter()
         self._save(state, last=False)
         logger.log_metrics({"time/checkpoint": time.perf_counter() - started})
         return True
 
     def save_last(self, state: State) -> None:
-        """Save the present step as training ends or stops, unless it is saved already."""
-        self._note(state, timed=False)
+        """Save the current step as training ends or stops, unless it is saved already."""
+        self._count_if_periodic(state, time_is_up=False)
+        self._record_if_best(state)
         self._save(state, last=True)
 
-    def _note(self, state: State, timed: bool) -> bool:
-        """Count a periodic save and a new best loss, and say whether this step is either."""
-        step, loss = int(state.timestamp.batch), self._val_loss(state)
-        periodic = step != self.periodic_step and (timed or bool(self.every_steps and step % self.every_steps == 0))
-        if periodic:
-            self.periodic_saves, self.periodic_step, self._clock = self.periodic_saves + 1, step, time.monotonic()
-        best = (
-            self.saver.history.retention.best and loss is not None and (self.best_loss is None or loss < self.best_loss)
-        )
-        if best:
-            self.best_loss = loss
-        return periodic or best
+    def _saves_during_training(self, state: State) -> bool:
+        if self.every_seconds:
+            return True
+        return bool(self.every_steps and self.every_steps < state.max_duration.value)
+
+    def _time_is_up(self) -> bool:
+        """Return whether `every_seconds` have passed on any rank, so that all ranks save the same step."""
+        if self.every_seconds is None:
+            return False
+        elapsed = time.monotonic() - self._interval_started
+        (num_ranks,) = self.saver.folder.ranks.sum([elapsed >= self.every_seconds])
+        return num_ranks > 0
+
+    def _count_if_periodic(self, state: State, time_is_up: bool) -> bool:
+        """If a periodic save falls on this step and is not counted yet, count it and return True."""
+        step = int(state.timestamp.batch)
+        if step == self.last_periodic_step:
+            return False
+        steps_are_up = self.every_steps and step % self.every_steps == 0
+        if not (time_is_up or steps_are_up):
+            return False
+        self.num_periodic_saves += 1
+        self.last_periodic_step = step
+        self._interval_started = time.monotonic()
+        return True
+
+    def _record_if_best(self, state: State) -> bool:
+        """If the best checkpoint is kept and this step has the lowest loss so far, record it and return True."""
+        loss = self._val_loss(state)
+        if not self.saver.history.retention.best or loss is None:
+            return False
+        if self.best_loss is not None and loss >= self.best_loss:
+            return False
+        self.best_loss = loss
+        return True
 
     def _val_loss(self, state: State) -> float | None:
-        step, loss = int(state.timestamp.batch), self.status.val_loss
-        return (
-            loss if step and self.status.validated_step == step and loss is not None and math.isfinite(loss) else None
-        )
+        """Return the validation loss of the current step, if it has a finite one."""
+        step = int(state.timestamp.batch)
+        if step == 0 or self.status.validated_step != step:
+            return None
+        loss = self.status.val_loss
+        if loss is None or not math.isfinite(loss):
+            return None
+        return loss
+
+    def _is_permanent(self, step: int) -> bool:
+        if not self.keep_every or step != self.last_periodic_step:
+            return False
+        return self.num_periodic_saves % self.keep_every == 0
 
     def _save(self, state: State, last: bool) -> None:
-        step, folder = int(state.timestamp.batch), self.saver.folder
+        step = int(state.timestamp.batch)
         if step == 0 or self.saved == (step, self.status.validated_step):
             return
-        self.saved = step, self.status.validated_step
-        permanent = bool(self.keep_every and step == self.periodic_step and self.periodic_saves % self.keep_every == 0)
-        tags = Manifest(folder.run_id, folder.attempt, step, {}, self._val_loss(state), permanent, self.status.suspect)
-        self.saver.save(self.tensors(), self.small_files(state), tags, last)
+        self.saved = (step, self.status.validated_step)
+        manifest = Manifest(
+            run_id=self.saver.folder.run_id,
+            attempt=self.saver.folder.attempt,
+            step=step,
+            files={},
+            val_loss=self._val_loss(state),
+            permanent=self._is_permanent(step),
+            suspect=self.status.suspect,
+        )
+        self.saver.save(self.tensors(), self.small_files(state), manifest, last)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"periodic_saves": self.periodic_saves, "periodic_step": self.periodic_step, "best_loss": self.best_loss}
+        return {
+            "periodic_saves": self.num_periodic_saves,
+            "periodic_step": self.last_periodic_step,
+            "best_loss": self.best_loss,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.periodic_saves, self.periodic_step = state["periodic_saves"], state["periodic_step"]
+        self.num_periodic_saves = state["periodic_saves"]
+        self.last_periodic_step = state["periodic_step"]
         self.best_loss = state["best_loss"]

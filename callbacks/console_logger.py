@@ -1,4 +1,4 @@
-"""Progress for a person: a bar on a terminal, plain lines anywhere else."""
+"""Show training progress: as a progress bar on a terminal, and as plain lines anywhere else."""
 
 import collections
 import datetime
@@ -14,14 +14,23 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 log = logging.getLogger("dalsegno")
 
+_SPEED_WINDOW = 20  # steps over which the speed is averaged
+_VALIDATION_LOSS = re.compile(r"loss/(average/[^/]+/)?eval")
+_VALIDATION_FORMATS = {"loss": ".4f", "perplexity": ",.2f", "elbo": ",.2f", "bits_per_byte": ".4f"}
+
 
 class ConsoleLogger(LoggerDestination):
+    """Shows the loss, the speed and the time left, and prints the result of each validation.
+
+    Without a terminal it prints a line for the first step, the last, and every `interval`-th.
+    """
+
     def __init__(self, interval: int) -> None:
         self.interval = interval
-        self._latest: dict[str, Any] = {}
-        self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=20)
+        self._latest_metrics: dict[str, Any] = {}
+        self._recent_steps: collections.deque[dict[str, Any]] = collections.deque(maxlen=_SPEED_WINDOW)
         self._bar: Progress | None = None
-        self._steps = 0
+        self._steps_seen = 0  # by this logger, so not those before a resume
 
     def fit_start(self, state: State, logger: Logger) -> None:
         if sys.stdout.isatty():
@@ -30,38 +39,47 @@ class ConsoleLogger(LoggerDestination):
             self._bar.start()
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
-        self._latest |= metrics
-        for name in (key.removeprefix("loss/") for key in metrics if re.match(r"loss/(average/[^/]+/)?eval", key)):
-            shown = {"loss": ".4f", "perplexity": ",.2f", "elbo": ",.2f", "bits_per_byte": ".4f"}
-            parts = [
-                f"{k.replace('_', ' ')} {metrics[f'{k}/{name}']:{f}}"
-                for k, f in shown.items()
-                if f"{k}/{name}" in metrics
-            ]
-            log.info(f"step {step}  {name.replace('eval', 'validation', 1).replace('/', ' ')}: {', '.join(parts)}")
+        self._latest_metrics |= metrics
+        for key in metrics:
+            if _VALIDATION_LOSS.match(key):
+                log.info(f"step {step}  {_format_validation(key.removeprefix('loss/'), metrics)}")
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        step, total = int(state.timestamp.batch), state.max_duration.value
-        self._steps += 1
-        if self._steps == 2:
-            self._recent.clear()  # the first step includes compilation
-        self._recent.append(dict(self._latest))
+        self._steps_seen += 1
+        if self._steps_seen == 2:
+            self._recent_steps.clear()  # the first step includes compilation
+        self._recent_steps.append(dict(self._latest_metrics))
+
+        step = int(state.timestamp.batch)
+        total_steps = state.max_duration.value
         if self._bar is not None:
-            self._bar.update(self._task, completed=step, description=self._summary(total - step))
-        elif self._steps == 1 or step == total or step % self.interval == 0:
-            log.info(f"step {step}/{total}  {self._summary(total - step)}")
+            self._bar.update(self._task, completed=step, description=self._format_progress(total_steps - step))
+        elif self._steps_seen == 1 or step == total_steps or step % self.interval == 0:
+            log.info(f"step {step}/{total_steps}  {self._format_progress(total_steps - step)}")
 
     def post_close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
 
-    def _summary(self, steps_left: int) -> str:
-        times = [row["time/step"] for row in self._recent]
+    def _format_progress(self, steps_left: int) -> str:
+        step_times = self._recent_values("time/step")
+        time_left = datetime.timedelta(seconds=round(steps_left * statistics.fmean(step_times)))
+        tokens_per_sec = statistics.fmean(self._recent_values("throughput/tokens_per_sec"), weights=step_times)
+        mfu = statistics.fmean(self._recent_values("throughput/mfu"), weights=step_times)
+        loss = self._latest_metrics["loss/train/total"]
+        return f"loss {loss:.4f}  {tokens_per_sec:,.0f} tokens/s  MFU {mfu:.0%}  {time_left} left"
 
-        def mean(key: str) -> float:
-            return statistics.fmean([row[key] for row in self._recent], times)
+    def _recent_values(self, key: str) -> list[float]:
+        return [metrics[key] for metrics in self._recent_steps]
 
-        left = datetime.timedelta(seconds=round(steps_left * statistics.fmean(times)))
-        speed = f"{mean('throughput/tokens_per_sec'):,.0f} tokens/s  MFU {mean('throughput/mfu'):.0%}"
-        return f"loss {self._latest['loss/train/total']:.4f}  {speed}  {left} left"
+
+def _format_validation(set_name: str, metrics: dict[str, Any]) -> str:
+    """Describe the metrics of one validation set. `set_name` ends their names, as `eval/web` ends `loss/eval/web`."""
+    parts = []
+    for metric, number_format in _VALIDATION_FORMATS.items():
+        key = f"{metric}/{set_name}"
+        if key in metrics:
+            parts.append(f"{metric.replace('_', ' ')} {metrics[key]:{number_format}}")
+    title = set_name.replace("eval", "validation", 1).replace("/", " ")
+    return f"{title}: {', '.join(parts)}"

@@ -1,4 +1,4 @@
-"""Reduce sharded gradients only after a step's last microbatch, at the price of holding them whole until then."""
+"""Gradient accumulation under FSDP with one reduce-scatter for each step, not one for each microbatch."""
 
 from typing import Any
 
@@ -6,8 +6,11 @@ from composer import Callback, Logger, State
 
 
 class DeferredGradientSync(Callback):
+    """Turns FSDP's gradient sync off for all but the last microbatch. Until then each rank holds whole gradients."""
+
     def __init__(self, net: Any) -> None:
         self.net = net
 
     def before_forward(self, state: State, logger: Logger) -> None:
-        self.net.set_requires_gradient_sync(state.batch["last_part"])
+        is_last_microbatch = state.batch["last_part"]
+        self.net.set_requires_gradient_sync(is_last_microbatch)

@@ -1,4 +1,4 @@
-"""Collect garbage at the same steps on all ranks. Left to itself, each rank pauses the others at its own time."""
+"""Run Python's garbage collector on a schedule."""
 
 import gc
 
@@ -6,14 +6,19 @@ from composer import Callback, Logger, State
 
 
 class GarbageCollection(Callback):
+    """Turns automatic garbage collection off, and collects every `batch_interval` steps instead.
+
+    All ranks then pause at the same step. Otherwise each would hold the others up at a different one.
+    """
+
     def __init__(self, batch_interval: int) -> None:
         self.batch_interval = batch_interval
-        self._in_charge = False
+        self._has_disabled_gc = False
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        if not self._in_charge:
-            # After the first step, whose compilation leaves much behind. What is alive now is never scanned again.
-            self._in_charge = True
+        if not self._has_disabled_gc:
+            # Done after the first step, whose compilation leaves much garbage. What survives is never scanned again.
+            self._has_disabled_gc = True
             gc.collect(1)
             gc.freeze()
             gc.disable()
@@ -21,7 +26,7 @@ class GarbageCollection(Callback):
             gc.collect()
 
     def close(self, state: State, logger: Logger) -> None:
-        if self._in_charge:
-            self._in_charge = False
+        if self._has_disabled_gc:
+            self._has_disabled_gc = False
             gc.unfreeze()
             gc.enable()

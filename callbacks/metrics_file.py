@@ -1,50 +1,60 @@
-"""`metrics.jsonl`: one line a step."""
+"""Write `metrics.jsonl`, which has one line of JSON for each step."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 
 from llm.stores.local import atomic_write
-from llm.training.step_logger import StepLogger, Values
+from llm.training.step_logger import Metrics, StepLogger
 
 
 class MetricsFile(StepLogger):
-    """The last line stays open to additions, such as a validation that a preemption put off."""
+    """The logger that writes `metrics.jsonl`.
+
+    The last line is rewritten when more metrics arrive for its step, such as those of a validation that a preemption
+    put off.
+    """
 
     def __init__(self, path: Path, history: bytes, step: int) -> None:
-        """`history` is the file as it was at the checkpoint of `step`; later lines belong to lost steps."""
+        """Reset the file to `history`, its contents at the checkpoint of `step`. Later lines belong to lost steps."""
         super().__init__()
         with atomic_write(path) as file:
             file.write(history)
-        self.path, self._file = path, path.open("r+b", buffering=0)
-        self._last_line = history.rfind(b"\n", 0, -1) + 1
-        self._row: Values = json.loads(history[self._last_line :]) if history else {"step": step}
+        self.path = path
+        self._file = path.open("r+b", buffering=0)
+        self._last_line_offset = history.rfind(b"\n", 0, -1) + 1
+        self._last_record: Metrics = {"step": step}
+        if history:
+            self._last_record = json.loads(history[self._last_line_offset :])
 
-    def log_step(self, step: int, values: Values) -> None:
-        self._last_line, self._row = self._file.seek(0, 2), {"step": step, **values}
-        self._write()
+    def log_step(self, step: int, metrics: Metrics) -> None:
+        self._last_line_offset = self._file.seek(0, os.SEEK_END)
+        self._last_record = {"step": step, **metrics}
+        self._write_last_line()
 
-    def amend_step(self, values: Values) -> None:
-        self._row |= values
-        self._write()
+    def amend_step(self, metrics: Metrics) -> None:
+        self._last_record |= metrics
+        self._write_last_line()
 
     def snapshot(self) -> Callable[[], bytes]:
-        """A reader, for another thread to call later, of the file as it is now."""
-        length, line = self._last_line, self._line()
+        """Return a function that gives the file's contents as they are now. Another thread may call it later."""
+        last_line_offset = self._last_line_offset
+        last_line = self._encode_last_line()
 
         def read() -> bytes:
             with self.path.open("rb") as file:
-                return file.read(length) + line
+                return file.read(last_line_offset) + last_line  # the earlier lines never change
 
         return read
 
     def post_close(self) -> None:
         self._file.close()
 
-    def _line(self) -> bytes:
-        return json.dumps(self._row).encode() + b"\n"
+    def _encode_last_line(self) -> bytes:
+        return json.dumps(self._last_record).encode() + b"\n"
 
-    def _write(self) -> None:
-        self._file.seek(self._last_line)
-        self._file.write(self._line())
+    def _write_last_line(self) -> None:
+        self._file.seek(self._last_line_offset)
+        self._file.write(self._encode_last_line())
         self._file.truncate()

@@ -1,4 +1,4 @@
-"""A trace of chosen steps for each rank, in the run folder."""
+"""Record traces of chosen steps with torch.profiler."""
 
 import logging
 import tempfile
@@ -15,33 +15,43 @@ log = logging.getLogger("dalsegno")
 
 
 class Profiler(Callback):
+    """Writes a Chrome trace to `traces/` in the run folder, for each rank and each step in `config.steps`."""
+
     def __init__(self, config: ProfilerConfig, store: Store, rank: int) -> None:
-        self.config, self.store, self.rank = config, store, rank
+        self.config = config
+        self.store = store
+        self.rank = rank
         self._profile: torch.profiler.profile | None = None
 
     def before_dataloader(self, state: State, logger: Logger) -> None:
-        if self._profile is None and int(state.timestamp.batch) + 1 in self.config.steps:
-            memory, stacks = self.config.memory, self.config.stacks
-            self._profile = torch.profiler.profile(record_shapes=True, profile_memory=memory, with_stack=stacks)
+        next_step = int(state.timestamp.batch) + 1
+        if self._profile is None and next_step in self.config.steps:
+            self._profile = torch.profiler.profile(
+                record_shapes=True, profile_memory=self.config.memory, with_stack=self.config.stacks
+            )
             self._profile.start()
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        if (profile := self._stop()) is None:
+        profile = self._stop_profiling()
+        if profile is None:
             return
-        name = f"step-{int(state.timestamp.batch)}-rank-{self.rank}.json.gz"
+        filename = f"step-{int(state.timestamp.batch)}-rank-{self.rank}.json.gz"
         try:
             with tempfile.TemporaryDirectory() as folder:
-                profile.export_chrome_trace(f"{folder}/{name}")
-                self.store.upload(f"traces/{name}", Path(folder, name))
-            log.info(f"Wrote the trace {self.store.url}/traces/{name}.")
+                path = Path(folder, filename)
+                profile.export_chrome_trace(str(path))
+                self.store.upload(f"traces/{filename}", path)
+            log.info(f"Wrote the trace {self.store.url}/traces/{filename}.")
         except (RunError, OSError) as error:
-            log.warning(f"The trace {name} is lost: {error}")
+            log.warning(f"The trace {filename} is lost: {error}")
 
     def close(self, state: State, logger: Logger) -> None:
-        self._stop()
+        self._stop_profiling()
 
-    def _stop(self) -> torch.profiler.profile | None:
-        profile, self._profile = self._profile, None
+    def _stop_profiling(self) -> torch.profiler.profile | None:
+        """Stop the running profile and return it, if there is one."""
+        profile = self._profile
+        self._profile = None
         if profile is not None:
             profile.stop()
         return profile

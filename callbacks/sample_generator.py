@@ -1,10 +1,10 @@
-"""Write samples to the run folder at intervals, with their entropy and generative perplexity."""
+"""Generate text during training, and log its entropy and generative perplexity."""
 
 import json
 import logging
 import math
 import statistics
-from typing import Any
+from typing import Any, NamedTuple
 
 from composer import Callback, Logger, State
 from composer.utils import model_eval_mode
@@ -23,77 +23,119 @@ from llm.training.composer_model import LanguageModel
 log = logging.getLogger("dalsegno")
 
 
+class _Sample(NamedTuple):
+    """A prompt and its generated continuation, as token ids."""
+
+    prompt_ids: list[int]
+    new_ids: list[int]
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.prompt_ids + self.new_ids
+
+
 class SampleGenerator(Callback):
-    """All ranks draw the same samples, since a sharded model needs them all. Rank 0 scores and stores them."""
+    """Writes samples to `samples/` in the run folder, every `interval` steps and at the last.
+
+    All ranks generate the same samples, since a sharded model needs them all. Rank 0 scores and stores them.
+    """
 
     state_key = "Samples"
 
     def __init__(
         self,
         config: SamplingConfig,
-        every: int,
-        writer: TextGenerator,
+        interval: int,
+        generator: TextGenerator,
         model: LanguageModel,
         weights: EvalWeights,
         store: Store,
         ranks: Ranks,
         seed: int,
     ) -> None:
-        self.config, self.every, self.writer, self.model = config, every, writer, model
-        self.weights, self.store, self.ranks, self.seed = weights, store, ranks, seed
-        self.unsent: dict[str, str] = {}  # what the store has not yet taken; it travels in checkpoints
-        self.prompts = [writer.tokenizer.encode(prompt) for prompt in config.prompts]
-        needed = max(map(len, self.prompts)) + (config.max_new_tokens or 1)
-        if needed > writer.net.max_seq_len:
+        self.config = config
+        self.interval = interval
+        self.generator = generator
+        self.model = model
+        self.weights = weights
+        self.store = store
+        self.ranks = ranks
+        self.seed = seed
+        # The text of each file that the store has not accepted yet, by its key. Checkpoints keep these.
+        self.unwritten_files: dict[str, str] = {}
+
+        self.prompts = [generator.tokenizer.encode(prompt) for prompt in config.prompts]
+        longest_prompt = max(len(prompt_ids) for prompt_ids in self.prompts)
+        longest_sample = longest_prompt + (config.max_new_tokens or 1)
+        if longest_sample > generator.net.max_seq_len:
             raise UserError(
-                f"callbacks.sampling needs {needed} tokens for a prompt and its sample, more than max_seq_len."
+                f"callbacks.sampling needs {longest_sample} tokens for a prompt and its sample, more than max_seq_len."
             )
         if config.judge:
-            ranks.on_rank_zero(
-                lambda: bool(load_reference_lm(config.judge))
-            )  # so that a wrong name is found before step 1
+            ranks.on_rank_zero(self._check_reference_lm)
+
+    def _check_reference_lm(self) -> None:
+        """Load the model that scores samples, so that a wrong name is reported before step 1."""
+        assert self.config.judge
+        load_reference_lm(self.config.judge)
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        step, config, net = int(state.timestamp.batch), self.config, self.writer.net
-        if step % self.every and step != state.max_duration.value:
+        step = int(state.timestamp.batch)
+        if step % self.interval != 0 and step != state.max_duration.value:
             return
-        sampling = SamplingParams(config.temperature, config.top_k, config.top_p, self.writer.tokenizer.vocab_size)
+        samples = self._generate()
+        if self.ranks.rank == 0:
+            records, metrics = self._score(samples)
+            logger.log_metrics(metrics)
+            self._write(step, records)
+
+    def _generate(self) -> list[_Sample]:
+        config = self.config
+        net = self.generator.net
+        sampling = SamplingParams(config.temperature, config.top_k, config.top_p, self.generator.tokenizer.vocab_size)
         samples = []
         with self.weights.swapped_in(None), model_eval_mode(self.model), self.model.autocast(net.device):
-            for number, prompt in enumerate(self.prompts):
-                count, seed = (
-                    config.max_new_tokens or net.max_seq_len - len(prompt),
-                    derive_seed(self.seed, "sample", number),
-                )
-                samples += [
-                    (prompt, new) for new in self.writer.sample(prompt, count, config.num_samples, sampling, seed)
-                ]
-        if self.ranks.rank == 0:
-            self._record(step, samples, logger)
+            for index, prompt_ids in enumerate(self.prompts):
+                max_new_tokens = config.max_new_tokens or net.max_seq_len - len(prompt_ids)
+                seed = derive_seed(self.seed, "sample", index)
+                for new_ids in self.generator.sample(prompt_ids, max_new_tokens, config.num_samples, sampling, seed):
+                    samples.append(_Sample(prompt_ids, new_ids))
+        return samples
 
-    def _record(self, step: int, samples: list[tuple[list[int], list[int]]], logger: Logger) -> None:
-        tokenizer, whole = self.writer.tokenizer, [prompt + new for prompt, new in samples]
-        rows: list[dict[str, Any]] = [
-            {"prompt": tokenizer.decode(prompt), "text": tokenizer.decode(prompt + new), "entropy": entropy(new)}
-            for prompt, new in samples
+    def _score(self, samples: list[_Sample]) -> tuple[list[dict[str, Any]], dict[str, float]]:
+        """Return a JSON record of each sample, and the metrics of all together."""
+        tokenizer = self.generator.tokenizer
+        records: list[dict[str, Any]] = [
+            {
+                "prompt": tokenizer.decode(sample.prompt_ids),
+                "text": tokenizer.decode(sample.token_ids),
+                "entropy": entropy(sample.new_ids),
+            }
+            for sample in samples
         ]
-        metrics = {"samples/entropy": statistics.fmean(row["entropy"] for row in rows)}
+        metrics = {"samples/entropy": statistics.fmean(record["entropy"] for record in records)}
+
         if self.config.judge:
-            scores = load_reference_lm(self.config.judge).perplexities(whole, tokenizer, self.writer.net.device)
-            metrics["samples/generative_perplexity"] = statistics.fmean(scores)
-            for row, score in zip(rows, scores, strict=True):
-                row["perplexity"] = score if math.isfinite(score) else None
-        logger.log_metrics(metrics)
-        self.unsent[f"samples/step-{step}.jsonl"] = "".join(json.dumps(row) + "\n" for row in rows)
+            reference_lm = load_reference_lm(self.config.judge)
+            sequences = [sample.token_ids for sample in samples]
+            perplexities = reference_lm.perplexities(sequences, tokenizer, self.generator.net.device)
+            metrics["samples/generative_perplexity"] = statistics.fmean(perplexities)
+            for record, perplexity in zip(records, perplexities, strict=True):
+                record["perplexity"] = perplexity if math.isfinite(perplexity) else None
+        return records, metrics
+
+    def _write(self, step: int, records: list[dict[str, Any]]) -> None:
+        """Write this step's file, and any earlier ones that the store did not accept."""
+        self.unwritten_files[f"samples/step-{step}.jsonl"] = "".join(json.dumps(record) + "\n" for record in records)
         try:
-            for key in list(self.unsent):
-                self.store.write(key, self.unsent[key].encode())
-                del self.unsent[key]
+            for key, text in list(self.unwritten_files.items()):
+                self.store.write(key, text.encode())
+                del self.unwritten_files[key]
         except RunError as error:
-            log.warning(f"The samples of step {step} wait for the next ones: {error}")
+            log.warning(f"The samples of step {step} will be written with the next ones: {error}")
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.unsent)
+        return dict(self.unwritten_files)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.unsent = dict(state)
+        self.unwritten_files = dict(state)

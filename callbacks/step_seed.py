@@ -1,4 +1,4 @@
-"""Seed each step by itself, so that dropout is the same whether or not the run was resumed."""
+"""Reseed torch's random number generators at the start of every step."""
 
 import torch
 from composer import Callback, Logger, State
@@ -7,8 +7,11 @@ from llm.seeds import derive_seed
 
 
 class StepSeed(Callback):
+    """Derives the seed from the run's seed, the step and the rank, so that a resumed run draws the same dropout."""
+
     def __init__(self, seed: int, rank: int) -> None:
-        self.seed, self.rank = seed, rank
+        self.seed = seed
+        self.rank = rank
 
     def batch_start(self, state: State, logger: Logger) -> None:
         seed = derive_seed(self.seed, "step", int(state.timestamp.batch), self.rank)

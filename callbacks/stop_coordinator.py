@@ -1,4 +1,4 @@
-"""Stop all ranks at the same point when any of them has a reason to."""
+"""Stop all ranks at the same step when any of them is preempted or has another reason to stop."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,10 @@ from llm.parallel.ranks import Ranks
 
 
 class TrainingStopped(Exception):
-    """Leaves `fit()` at once. Composer's `stop_training()` would rewrite the duration and start a validation."""
+    """Raised on every rank to leave `fit()` at once.
+
+    Composer's `stop_training()` is not used, because it rewrites the duration and starts a validation.
+    """
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -16,22 +19,29 @@ class TrainingStopped(Exception):
 
 
 class StopCoordinator(Callback):
+    """After each step and each validation batch, asks all ranks whether to stop, and raises `TrainingStopped` if so.
+
+    `reasons` maps the name of each reason to a function that says whether it applies on this rank; the first that
+    applies on any rank is reported. `on_step` is called after each step, when there is progress that a stop must save.
+    """
+
     def __init__(self, ranks: Ranks, reasons: dict[str, Callable[[], bool]], on_step: Callable[[], None]) -> None:
-        """`on_step` hears that a step is finished, so that there is now something to lose."""
-        self.ranks, self.reasons, self.on_step = ranks, reasons, on_step
+        self.ranks = ranks
+        self.reasons = reasons
+        self.on_step = on_step
 
     def batch_end(self, state: State, logger: Logger) -> None:
         self.on_step()
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         if state.timestamp < state.max_duration:
-            self._agree()
+            self._stop_if_any_rank_must()
 
     def eval_batch_end(self, state: State, logger: Logger) -> None:
-        self._agree()
+        self._stop_if_any_rank_must()
 
-    def _agree(self) -> None:
-        votes = self.ranks.sum([holds() for holds in self.reasons.values()])
-        for reason, count in zip(self.reasons, votes, strict=True):
-            if count:
+    def _stop_if_any_rank_must(self) -> None:
+        local_votes = [applies() for applies in self.reasons.values()]
+        for reason, num_ranks in zip(self.reasons, self.ranks.sum(local_votes), strict=True):
+            if num_ranks > 0:
                 raise TrainingStopped(reason)

@@ -1,7 +1,8 @@
-"""Score multiple-choice tasks at each validation."""
+"""Score the multiple-choice tasks of `eval_tasks` during training."""
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from composer import Callback, Logger, State
 from composer.utils import model_eval_mode
@@ -14,6 +15,11 @@ log = logging.getLogger("dalsegno")
 
 
 class TaskEvaluator(Callback):
+    """Logs the live weights' accuracy on each task after each validation.
+
+    In a run with no validation set Composer never validates, and `is_due` says at which steps to score instead.
+    """
+
     def __init__(
         self,
         tasks: dict[str, MultipleChoiceTask],
@@ -22,34 +28,41 @@ class TaskEvaluator(Callback):
         batch_tokens: int,
         is_due: Callable[[int], bool],
     ) -> None:
-        """`is_due` names the steps to score in a run with no validation set, where Composer never validates."""
-        self.tasks, self.model, self.weights, self.batch_tokens, self.is_due = (
-            tasks,
-            model,
-            weights,
-            batch_tokens,
-            is_due,
-        )
+        self.tasks = tasks
+        self.model = model
+        self.weights = weights
+        self.batch_tokens = batch_tokens
+        self.is_due = is_due
 
     def fit_start(self, state: State, logger: Logger) -> None:
         if int(state.timestamp.batch) == 0:
-            self.batch_end(state, logger)
+            self._evaluate_if_no_validation(state, logger)
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        if not state.evaluators and self.is_due(int(state.timestamp.batch)):
-            self.eval_after_all(state, logger)
+        self._evaluate_if_no_validation(state, logger)
 
     def eval_after_all(self, state: State, logger: Logger) -> None:
+        self._evaluate(state, logger)
+
+    def eval_standalone_end(self, state: State, logger: Logger) -> None:
+        self._evaluate(state, logger)
+
+    def _evaluate_if_no_validation(self, state: State, logger: Logger) -> None:
+        if not state.evaluators and self.is_due(int(state.timestamp.batch)):
+            self._evaluate(state, logger)
+
+    def _evaluate(self, state: State, logger: Logger) -> None:
         net = self.model.net
         with self.weights.swapped_in(None), model_eval_mode(self.model), self.model.autocast(net.device):
-            scores = {name: task.ending_nll(net, self.batch_tokens) for name, task in self.tasks.items()}
+            ending_nll = {name: task.ending_nll(net, self.batch_tokens) for name, task in self.tasks.items()}
         for name, task in self.tasks.items():
-            found = task.metrics(scores[name], net.max_seq_len)
-            logger.log_metrics({f"{key}/{name}": found[key] for key in ("acc", "acc_norm")})
-            shortened = f", {found['shortened']:,} of them cut to max_seq_len" if found["shortened"] else ""
-            log.info(
-                f"step {int(state.timestamp.batch)}  {name}: acc {found['acc']:.4f}, "
-                f"acc_norm {found['acc_norm']:.4f} on {found['items']:,} items{shortened}"
-            )
+            result = task.metrics(ending_nll[name], net.max_seq_len)
+            logger.log_metrics({f"acc/{name}": result["acc"], f"acc_norm/{name}": result["acc_norm"]})
+            log.info(f"step {int(state.timestamp.batch)}  {name}: {_format_result(result)}")
 
-    eval_standalone_end = eval_after_all
+
+def _format_result(result: dict[str, Any]) -> str:
+    text = f"acc {result['acc']:.4f}, acc_norm {result['acc_norm']:.4f} on {result['items']:,} items"
+    if result["shortened"]:
+        text += f", {result['shortened']:,} of them cut to max_seq_len"
+    return text

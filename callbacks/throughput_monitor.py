@@ -1,4 +1,4 @@
-"""Speed, memory and tokens seen. Only training is timed: validation and saving happen outside the clock."""
+"""Log the training speed, the peak memory and the number of tokens seen."""
 
 import resource
 import sys
@@ -12,44 +12,57 @@ from llm.training.step import StepStatus
 
 
 class ThroughputMonitor(Callback):
-    """Logs tokens a second, MFU and peak memory. It runs after `StepTimer`, which times the step."""
+    """Logs tokens a second, MFU and peak memory. It runs after `StepTimer`, which times the step.
+
+    Validation and saving are not part of that time. `peak_flops` is that of all ranks together, if it is known.
+    """
 
     state_key = "Throughput"
 
     def __init__(
-        self, status: StepStatus, flops_per_token: int, peak_flops: float | None, epoch_rows: int, device: torch.device
+        self,
+        status: StepStatus,
+        flops_per_token: int,
+        peak_flops: float | None,
+        sequences_per_epoch: int,
+        device: torch.device,
     ) -> None:
-        """`peak_flops` is that of all ranks together, if known."""
         self.status = status
         self.flops_per_token = flops_per_token
         self.peak_flops = peak_flops
-        self.epoch_rows = epoch_rows
+        self.sequences_per_epoch = sequences_per_epoch
         self.device = device
-        self.seen: Counter[str] = Counter()
+        self.tokens_seen: Counter[str] = Counter()  # by metric name: `tokens`, and one for each source
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        totals = state.batch["totals"]
-        self.seen.update({name: count for name, count in totals.items() if name.startswith("tokens")})
-        rate = totals["tokens"] / self.status.seconds
-        metrics = {"throughput/tokens_per_sec": rate}
-        if self.peak_flops:
-            metrics["throughput/mfu"] = rate * self.flops_per_token / self.peak_flops
-        epoch = {"epoch": state.batch["span"][1] / self.epoch_rows}
-        logger.log_metrics(metrics | self._memory() | epoch | dict(self.seen))
+        global_counts = state.batch["totals"]
+        for name, count in global_counts.items():
+            if name.startswith("tokens"):
+                self.tokens_seen[name] += count
 
-    def _memory(self) -> dict[str, float]:
+        tokens_per_sec = global_counts["tokens"] / self.status.seconds
+        metrics = {"throughput/tokens_per_sec": tokens_per_sec}
+        if self.peak_flops:
+            metrics["throughput/mfu"] = tokens_per_sec * self.flops_per_token / self.peak_flops
+        metrics |= self._memory_metrics()
+        _, stream_position = state.batch["span"]
+        metrics["epoch"] = stream_position / self.sequences_per_epoch
+        metrics |= self.tokens_seen
+        logger.log_metrics(metrics)
+
+    def _memory_metrics(self) -> dict[str, float]:
         if self.device.type == "cuda":
             stats = torch.cuda.memory_stats_as_nested_dict(self.device)
-            peak, retries = stats["allocated_bytes"]["all"]["peak"], stats["num_alloc_retries"]
+            peak_bytes = stats["allocated_bytes"]["all"]["peak"]
+            alloc_retries = stats["num_alloc_retries"]
         else:
-            peak, retries = (
-                resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024),
-                0,
-            )
-        return {"memory/peak_gb": peak / 1e9, "memory/alloc_retries": retries}
+            bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+            peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
+            alloc_retries = 0
+        return {"memory/peak_gb": peak_bytes / 1e9, "memory/alloc_retries": alloc_retries}
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.seen)
+        return dict(self.tokens_seen)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.seen = Counter(state)
+        self.tokens_seen = Counter(state)

@@ -1,4 +1,4 @@
-"""End a job that has stopped making progress, and say which rank it was waiting for."""
+"""End a job that has stopped making progress, and say which rank is stuck, and where."""
 
 import contextlib
 import faulthandler
@@ -7,75 +7,114 @@ import sys
 import threading
 import time
 import traceback
+from typing import Any
 
 import torch.distributed as dist
 from composer import Callback, Event, Logger, State
 
-from llm.compat.torch import default_store
 from llm.errors import EXIT_UNAVAILABLE
 
-_ROLL_CALL = 3.0  # seconds for the other ranks to say where they are
-_WAITING_IN = ("torch/distributed/", "torch/autograd/graph.py", "composer/utils/dist.py", "torch/nn/parallel/")
+_POLL_SECONDS = 0.25
+_REPLY_SECONDS = 3.0  # for the other ranks to say where they are
+_FAULTHANDLER_REARM_SECONDS = 5
+_FAULTHANDLER_MARGIN_SECONDS = 30  # beyond the timeout, so that the watchdog's better report comes first
+_REPORTED_FRAMES = 6
+_REPORTED_RANKS = 4
+# A rank whose innermost frame is in one of these is waiting for another rank.
+_COLLECTIVE_PATHS = ("torch/distributed/", "torch/autograd/graph.py", "composer/utils/dist.py", "torch/nn/parallel/")
 
 
 class Watchdog(Callback):
-    """Start it before the ranks meet. The longer limit holds until a step has finished, and again after the last."""
+    """A thread that ends the process when no Composer event has fired for too long.
+
+    It starts when it is constructed, which should be before the process group is. `startup_timeout` applies until a
+    step has finished, and `step_timeout` from then on.
+    """
 
     def __init__(self, step_timeout: float, startup_timeout: float) -> None:
-        self.step_timeout, self.startup_timeout = step_timeout, startup_timeout
-        self._armed, self._done = 0.0, threading.Event()
+        self.step_timeout = step_timeout
+        self.startup_timeout = startup_timeout
+        self._stopped = threading.Event()
         self.relax()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
 
     def relax(self) -> None:
-        self._limit, self._key, self._armed = self.startup_timeout, "startup_timeout", 0.0
-        self._beat()
+        """Go back to `startup_timeout` until the next step ends: for a rollback, or for the last save."""
+        self._set_timeout(self.startup_timeout, "startup_timeout")
+        self._heartbeat()
 
     def stop(self) -> None:
-        self._done.set()
-        # If it has fired, its report explains the failure that brought us here, and it ends the process.
+        """Stop watching."""
+        self._stopped.set()
+        # If the thread has timed out, its report explains the failure that brought us here, and it ends the process.
         self._thread.join()
         faulthandler.cancel_dump_traceback_later()
 
     def run_event(self, event: Event, state: State, logger: Logger) -> None:
-        if event == Event.BATCH_END and self._key != "step_timeout":
-            self._limit, self._key, self._armed = self.step_timeout, "step_timeout", 0.0
-        self._beat()
+        if event == Event.BATCH_END and self._timeout_key != "step_timeout":
+            self._set_timeout(self.step_timeout, "step_timeout")
+        self._heartbeat()
 
-    def _beat(self) -> None:
-        self._last = time.monotonic()
-        if self._last - self._armed > 5:
-            # The last resort, for a rank stuck in native code that holds the interpreter's lock.
-            self._armed = self._last
-            faulthandler.dump_traceback_later(self._limit + 30, exit=True, file=2)
+    def _set_timeout(self, seconds: float, config_key: str) -> None:
+        self._timeout = seconds
+        self._timeout_key = config_key
+        self._faulthandler_armed_at = 0.0  # so that the next heartbeat arms it with the new timeout
+
+    def _heartbeat(self) -> None:
+        now = time.monotonic()
+        self._last_heartbeat = now
+        if now - self._faulthandler_armed_at > _FAULTHANDLER_REARM_SECONDS:
+            # The last resort, for a rank stuck in native code that holds the GIL, where our thread cannot run.
+            self._faulthandler_armed_at = now
+            faulthandler.dump_traceback_later(self._timeout + _FAULTHANDLER_MARGIN_SECONDS, exit=True, file=2)
 
     def _watch(self) -> None:
-        while not self._done.wait(0.25):
-            if time.monotonic() - self._last > self._limit:
-                report = [f"No progress for {self._limit:g} s ({self._key}), so the job ends."]
-                # The roll call goes through rank 0, which may be the stuck one.
-                asking = threading.Thread(target=_roll_call, args=(report,), daemon=True)
-                asking.start()
-                asking.join(2 * _ROLL_CALL)
-                unanswered = ["Rank 0 does not answer."] * asking.is_alive()
-                print("\n".join(report + unanswered), file=sys.__stderr__, flush=True)
-                os._exit(EXIT_UNAVAILABLE)
+        while not self._stopped.wait(_POLL_SECONDS):
+            if time.monotonic() - self._last_heartbeat > self._timeout:
+                self._report_and_exit()
+
+    def _report_and_exit(self) -> None:
+        report = [f"No progress for {self._timeout:g} s ({self._timeout_key}), so the job ends."]
+        # The ranks answer through rank 0's store. Rank 0 may be the stuck one, so we ask from a thread of its own.
+        thread = threading.Thread(target=lambda: report.extend(_describe_stuck_ranks()), daemon=True)
+        thread.start()
+        thread.join(2 * _REPLY_SECONDS)
+        if thread.is_alive():
+            report.append("Rank 0 does not answer.")
+        print("\n".join(report), file=sys.__stderr__, flush=True)
+        os._exit(EXIT_UNAVAILABLE)
 
 
-def _roll_call(report: list[str]) -> None:
-    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    waiting = any(place in stack[-1].filename for place in _WAITING_IN)
-    places = {
-        int(os.environ.get("RANK", 0)): ("waiting" if waiting else "stuck") + " in:\n" + "".join(stack.format()[-6:])
-    }
-    if dist.is_initialized():
-        with contextlib.suppress(RuntimeError):  # rank 0 has already gone
-            store = default_store()
-            store.set(f"roll-call/{dist.get_rank()}", places[dist.get_rank()])
-            time.sleep(_ROLL_CALL)
-            for rank in range(dist.get_world_size()):
-                key = f"roll-call/{rank}"
-                places[rank] = store.get(key).decode() if store.check([key]) else "not answering."
-    suspects = {rank: place for rank, place in places.items() if not place.startswith("waiting")} or places
-    report += [f"Rank {rank} is {place}" for rank, place in list(suspects.items())[:4]]
+def _describe_stuck_ranks() -> list[str]:
+    """Say where the ranks are that hold the others up. If all are waiting, say where they wait."""
+    locations = _exchange_locations()
+    suspects = [rank for rank, location in locations.items() if not location.startswith("waiting")]
+    if not suspects:
+        suspects = list(locations)
+    return [f"Rank {rank} is {locations[rank]}" for rank in suspects[:_REPORTED_RANKS]]
+
+
+def _exchange_locations() -> dict[int, str]:
+    """Publish where this rank is, and return where each rank is. The others' watchdogs time out and do the same."""
+    location = _main_thread_location()
+    locations = {int(os.environ.get("RANK", 0)): location}
+    if not dist.is_initialized():
+        return locations
+    with contextlib.suppress(RuntimeError):  # rank 0 has already exited
+        store: Any = dist.distributed_c10d._get_default_store()
+        store.set(f"roll-call/{dist.get_rank()}", location)
+        time.sleep(_REPLY_SECONDS)
+        for rank in range(dist.get_world_size()):
+            key = f"roll-call/{rank}"
+            locations[rank] = store.get(key).decode() if store.check([key]) else "not answering."
+    return locations
+
+
+def _main_thread_location() -> str:
+    """Return "waiting in" or "stuck in", followed by the innermost frames of the main thread."""
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    stack = traceback.extract_stack(frame)
+    in_collective = any(path in stack[-1].filename for path in _COLLECTIVE_PATHS)
+    verb = "waiting" if in_collective else "stuck"
+    return f"{verb} in:\n" + "".join(stack.format()[-_REPORTED_FRAMES:])

@@ -42,7 +42,7 @@ def _nothing_leaves_the_machine(monkeypatch, tmp_path):
     for name, value in settings.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     monkeypatch.delenv("WANDB_DIR", raising=False)
-    monkeypatch.setattr(background_logger, "_complained", set())
+    monkeypatch.setattr(background_logger, "_warned_trackers", set())
 
 
 def board(folder, tag):
