@@ -1,1 +1,4 @@
-"""The subcommands. Each imports what it needs when it runs, so that help and mistakes come at once."""
+"""The `dalsegno` command and its subcommands.
+
+A subcommand imports what it needs only when it runs, so that `--help` and usage errors do not wait for torch.
+"""

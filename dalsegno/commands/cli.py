@@ -1,8 +1,8 @@
-"""The `dalsegno` command."""
+"""The entry point of the `dalsegno` command, and the list of its subcommands."""
 
 import sys
 import traceback
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Option
@@ -13,25 +13,39 @@ from llm.errors import RunError
 from llm.stores.credentials import redact
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-COMMANDS: list[Any] = [training.train, training.plan, data.prepare, data.merge, *models.COMMANDS, *report.COMMANDS]
-for command in (*COMMANDS, data.inspect, doctor.doctor):
-    app.command()(command)
+
+# In the order in which --help lists them.
+app.command()(training.train)
+app.command()(training.plan)
+app.command()(data.prepare)
+app.command()(data.merge)
+app.command()(models.generate)
+app.command()(models.eval)
+app.command()(models.export)
+app.command()(models.average)
+app.command()(report.report)
+app.command()(data.inspect)
+app.command()(doctor.doctor)
 
 
-def _version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"dalsegno {__version__}")
         raise typer.Exit
 
 
 @app.callback()
-def _options(
-    version: Annotated[bool, Option("--version", callback=_version, help="Print the version.")] = False,
+def _global_options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Pre-train language models, and lose nothing when the job is killed."""
+    """Pre-train language models, and lose nothing when the job is killed.
+
+    To try it on a laptop, run `dalsegno train tiny`. Each command has a --help of its own.
+    """
 
 
 def main() -> None:
+    """Run the command line. An expected failure prints one message; a bug prints its traceback, without credentials."""
     messages.configure_logging()
     try:
         app()

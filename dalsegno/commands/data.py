@@ -1,89 +1,141 @@
-"""Commands that make or check what is stored."""
+"""The commands that write or check stored data: `prepare`, `merge` and `inspect`."""
 
+import contextlib
 import gc
 import sys
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from dalsegno.commands.options import AsJson
+from dalsegno.commands.options import AsJson, Out
 from dalsegno.commands.printing import show
 from llm.errors import EXIT_FAILED, UserError
+
+if TYPE_CHECKING:
+    from llm.config.data import PrepareConfig
+    from llm.data.prepare.job import Part
 
 
 def prepare(
     inputs: Annotated[list[str], Argument(help="Files, folders, globs, object-store URLs or hf://datasets/...")],
-    out: Annotated[str, Option(help="A folder or an object-store URL.")],
-    tokenizer: Annotated[str, Option(help="A Hugging Face or tiktoken name, a local tokenizer, bytes, or train:N.")],
-    seq_len: Annotated[int, Option(min=2, help="Tokens in a row.")],
+    out: Out,
+    tokenizer: Annotated[
+        str,
+        Option(
+            help="A Hugging Face or tiktoken name, the path of a tokenizer, `bytes`, "
+            "or train:N to train one with N tokens."
+        ),
+    ],
+    seq_len: Annotated[int, Option(min=2, help="The number of tokens in each stored sequence.")],
     val_fraction: Annotated[
-        float | None, Option(help="The share of documents for validation; by default 0.01.")
+        float | None, Option(help="The share of documents to hold out for validation; by default 0.01.")
     ] = None,
-    val: Annotated[list[str] | None, Option(help="An input that is all for validation; may be repeated.")] = None,
+    val: Annotated[list[str] | None, Option(help="An input to use only for validation; may be repeated.")] = None,
     text_field: Annotated[str | None, Option(help="The field or column that holds the text.")] = None,
-    prompt_field: Annotated[str | None, Option(help="With --response-field: text that is read, not scored.")] = None,
-    response_field: Annotated[str | None, Option(help="With --prompt-field: text that is scored.")] = None,
-    format: Annotated[str | None, Option(help="jsonl, json, csv, parquet, arrow, text, bin, npy or pt.")] = None,
-    encoding: Annotated[str | None, Option(help="For text that is neither UTF-8 nor UTF-16, such as cp1252.")] = None,
-    text_unit: Annotated[str, Option(help="One document in plain text: a file, paragraph or line.")] = "file",
+    prompt_field: Annotated[
+        str | None, Option(help="With --response-field: the field that the model reads but is not trained on.")
+    ] = None,
+    response_field: Annotated[
+        str | None, Option(help="With --prompt-field: the field that the model is trained on.")
+    ] = None,
+    format: Annotated[
+        str | None,
+        Option(help="If the file names do not tell it: jsonl, json, csv, parquet, arrow, text, bin, npy or pt."),
+    ] = None,
+    encoding: Annotated[
+        str | None, Option(help="The encoding of text that is neither UTF-8 nor UTF-16, such as cp1252.")
+    ] = None,
+    text_unit: Annotated[str, Option(help="What one document is in plain text: file, paragraph or line.")] = "file",
     eos: Annotated[bool, Option(help="End each document with the end-of-text token.")] = True,
     bos: Annotated[bool, Option(help="Start each document with the start-of-text token.")] = False,
-    eos_token: Annotated[str | None, Option(help="The end-of-text token, if not the tokenizer's own.")] = None,
-    skip_bad_records: Annotated[bool, Option("--skip-bad-records", help="Count bad records and go on.")] = False,
-    max_record_size: Annotated[str, Option(help="The largest record that is read.")] = "512mib",
-    shard_size: Annotated[str, Option(help="The size of a shard.")] = "32mib",
-    part: Annotated[str, Option(metavar="I/N", help="Prepare only part I of N; then run `dalsegno merge`.")] = "1/1",
-    workers: Annotated[int | None, Option(min=1, help="Tokenizing threads; by default one a core.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace whatever data set is at --out.")] = False,
+    eos_token: Annotated[str | None, Option(help="The end-of-text token, if it is not the tokenizer's own.")] = None,
+    skip_bad_records: Annotated[
+        bool, Option("--skip-bad-records", help="Skip and count unreadable records, instead of stopping at the first.")
+    ] = False,
+    max_record_size: Annotated[str, Option(help="The size of the largest record to read.")] = "512mib",
+    shard_size: Annotated[str, Option(help="The size of each shard.")] = "32mib",
+    part: Annotated[
+        str, Option(metavar="I/N", help="Prepare only part I of N, to share the work. Then run `dalsegno merge`.")
+    ] = "1/1",
+    workers: Annotated[
+        int | None, Option(min=1, help="The number of tokenizing threads; by default one for each core.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace any data set that is already at --out.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Tokenize documents into shards. Run it again to finish after an interruption."""
-    given = dict(locals())
-    from pydantic import ValidationError
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
+    """Tokenize documents into shards for training.
 
-    from llm.config.data import PrepareConfig
+    If it is interrupted, run the same command again to finish.
+    """
+    options = dict(locals())
     from llm.data.prepare import pipeline
-    from llm.data.prepare.job import Part, PrepareJob
+    from llm.data.prepare.job import PrepareJob
 
-    try:
-        settings = PrepareConfig(**{key: given[key] for key in PrepareConfig.model_fields})
-    except ValidationError as error:
-        problems = [": ".join([*map(str, e["loc"]), e["msg"].removeprefix("Value error, ")]) for e in error.errors()]
-        raise UserError("\n".join(f"--{problem.replace('_', '-')}" for problem in problems)) from None
-    index, _, count = part.partition("/")
-    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
-        raise UserError(f"--part {part}: give I/N with I from 1 to N, as in 2/8.")
-    job = PrepareJob(inputs, seq_len, settings, val or (), Part(int(index), int(count)), out=out)
+    job = PrepareJob(inputs, seq_len, _build_prepare_config(options), val or (), _parse_part(part), out=out)
     gc.freeze()  # reading makes many small objects, and each collection would walk through all that is imported
-    columns = (*Progress.get_default_columns(), DownloadColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task("Tokenizing", total=None)
-        result = pipeline.prepare(
-            job,
-            out,
-            workers=workers,
-            overwrite=overwrite,
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
-        )
+    with _progress_bar() as update_progress:
+        result = pipeline.prepare(job, out, workers=workers, overwrite=overwrite, progress=update_progress)
     show(result, as_json)
 
 
-def merge(folder: Annotated[str, Argument(help="The --out of the parts.")], as_json: AsJson = False) -> None:
-    """Make one data set of the parts from `prepare --part`."""
-    from llm.data.prepare import merge as merging
+def _build_prepare_config(options: dict[str, Any]) -> "PrepareConfig":
+    """Build the config from the options that have its fields' names. An error names the option, not the field."""
+    from pydantic import ValidationError
 
-    show(merging.merge(folder), as_json)
+    from llm.config.data import PrepareConfig
+
+    try:
+        return PrepareConfig(**{name: options[name] for name in PrepareConfig.model_fields})
+    except ValidationError as error:
+        lines = []
+        for problem in error.errors():
+            message = problem["msg"].removeprefix("Value error, ")
+            line = ": ".join([*map(str, problem["loc"]), message])
+            lines.append("--" + line.replace("_", "-"))
+        raise UserError("\n".join(lines)) from None
+
+
+def _parse_part(text: str) -> "Part":
+    from llm.data.prepare.job import Part
+
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
+        raise UserError(f"--part {text}: give I/N with I from 1 to N, as in 2/8.")
+    return Part(int(index), int(count))
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """Show a progress bar if stderr is a terminal. Yields a function that takes the bytes read and their total."""
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("Tokenizing", total=None)
+        yield lambda bytes_read, total_bytes: bar.update(task, completed=bytes_read, total=total_bytes)
+
+
+def merge(
+    folder: Annotated[str, Argument(help="The --out to which all the parts were written.")], as_json: AsJson = False
+) -> None:
+    """Join the parts from `prepare --part` into one data set."""
+    from llm.data.prepare.merge import merge as merge_parts
+
+    show(merge_parts(folder), as_json)
 
 
 def inspect(
-    path: Annotated[str, Argument(help="A data set, a run folder or a checkpoint.")],
-    rows: Annotated[int, Option(min=0, help="How many of a data set's rows to decode.")] = 2,
+    path: Annotated[str, Argument(help="A data set, a run folder, a checkpoint or an exported model.")],
+    rows: Annotated[int, Option(min=0, help="How many of a data set's first sequences to show as text.")] = 2,
     as_json: AsJson = False,
 ) -> None:
-    """Describe what is stored, and verify its checksums. Exits with 1 if anything is damaged."""
+    """Describe a data set, run or model, and verify its checksums.
+
+    The exit code is 1 if anything is damaged.
+    """
     from dalsegno.commands import inspection
 
     result = inspection.inspect(path, rows)

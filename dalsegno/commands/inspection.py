@@ -1,8 +1,9 @@
-"""`dalsegno inspect`: describe a data set, a run or a checkpoint, and verify every byte of it."""
+"""The work of `dalsegno inspect`: describe a data set, run, checkpoint or exported model, and verify every byte."""
 
 import json
 import math
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from llm.checkpoint.reader import Checkpoint, find_checkpoints, list_checkpoints
@@ -14,106 +15,166 @@ from llm.stores import Store, open_store
 
 Report = dict[str, Any]
 
+_CHECKPOINT_FOLDER = re.compile(r"(^|/)(step-\d+|checkpoints)/?$")
+
 
 def inspect(location: str, rows: int = 2) -> Report:
-    """`ok` is false where anything is damaged."""
+    """Describe whatever is stored at `location`. The report's `ok` is False if anything is damaged.
+
+    For a data set, the report has the first `rows` sequences of each split as text.
+    """
     store = open_store(location)
-    if identity := store.read_json(RUN_FILE):
-        check_version(f"The run folder {store.url}", identity.get("version"), RUN_VERSION)
-        return _run(store)
-    if (record := store.read_json(EXPORT_FILE)) is not None:
-        return _export(ExportedModel(store, record))
-    if found := open_dataset(location):
-        splits = {name: _split(split, rows) for name, split in zip(("train", "val"), found, strict=True) if split}
-        totals: Report = {key: [split.get(key) for split in splits.values()] for key in ("documents", "tokens", "rows")}
-        sums = {key: sum(values) for key, values in totals.items() if None not in values}
-        ok = not any(split["faults"] for split in splits.values())
-        return {"type": "data set", "path": store.url, "ok": ok, **sums, "splits": splits}
-    if re.search(r"(^|/)(step-\d+|checkpoints)/?$", location) or store.list("checkpoints"):
-        checkpoints = [_checkpoint(checkpoint) for checkpoint in find_checkpoints(location)]
-        ok = not any("fault" in checkpoint for checkpoint in checkpoints)
-        return {"type": "checkpoint", "path": store.url, "ok": ok, "checkpoints": checkpoints}
+    run_record = store.read_json(RUN_FILE)
+    if run_record:
+        check_version(f"The run folder {store.url}", run_record.get("version"), RUN_VERSION)
+        return _describe_run(store)
+
+    export_record = store.read_json(EXPORT_FILE)
+    if export_record is not None:
+        return _describe_export(ExportedModel(store, export_record))
+
+    splits = open_dataset(location)
+    if splits:
+        return _describe_dataset(store.url, splits, rows)
+
+    if _CHECKPOINT_FOLDER.search(location) or store.list("checkpoints"):
+        checkpoints = [_describe_checkpoint(checkpoint) for checkpoint in find_checkpoints(location)]
+        return {"type": "checkpoint", "path": store.url, "ok": _all_intact(checkpoints), "checkpoints": checkpoints}
+
     raise UserError(f"There is no data set, run or checkpoint at {location}.")
 
 
-def _export(model: ExportedModel) -> Report:
-    about = {key: model.record[key] for key in ("version", "made_from", "weights") if key in model.record}
-    about |= {"objective": model.description.objective.name, "tokenizer": model.tokenizer_name}
+def _select(mapping: Mapping[str, Any], *keys: str) -> Report:
+    """Return those of `keys` that `mapping` has, with their values."""
+    return {key: mapping[key] for key in keys if key in mapping}
+
+
+def _all_intact(checkpoints: list[Report]) -> bool:
+    return all("fault" not in checkpoint for checkpoint in checkpoints)
+
+
+def _describe_export(model: ExportedModel) -> Report:
+    report: Report = {
+        "type": "exported model",
+        "path": model.name,
+        "ok": True,
+        **_select(model.record, "version", "made_from", "weights"),
+        "objective": model.description.objective.name,
+        "tokenizer": model.tokenizer_name,
+    }
     try:
         model.verify()
     except Corrupt as error:
-        about["fault"] = str(error)
-    return {"type": "exported model", "path": model.name, "ok": "fault" not in about, **about}
+        report["ok"] = False
+        report["fault"] = str(error)
+    return report
 
 
-def _checkpoint(checkpoint: Checkpoint) -> Report:
+def _describe_checkpoint(checkpoint: Checkpoint) -> Report:
+    """Describe a checkpoint. A damaged one has a `fault` in place of the details."""
     report: Report = {"step": checkpoint.id.step, "attempt": checkpoint.id.attempt}
     try:
         checkpoint.verify()
     except Corrupt as error:
         return report | {"fault": str(error)}
-    manifest, state = checkpoint.manifest, checkpoint.state
-    weights = [math.prod(entry["shape"]) for name, entry in checkpoint.index.items() if name.startswith("model/")]
+
+    weight_shapes = [entry["shape"] for name, entry in checkpoint.index.items() if name.startswith("model/")]
     return report | {
-        "weights": sum(weights),
-        "tokens": state["timestamp"]["token"],
-        "bytes": sum(record.bytes for record in manifest.files.values()),
-        "tokenizer": state["tokenizer"]["name"],
-        "val_loss": manifest.val_loss,
-        "permanent": manifest.permanent,
+        "weights": sum(math.prod(shape) for shape in weight_shapes),
+        "tokens": checkpoint.state["timestamp"]["token"],
+        "bytes": sum(record.bytes for record in checkpoint.manifest.files.values()),
+        "tokenizer": checkpoint.state["tokenizer"]["name"],
+        "val_loss": checkpoint.manifest.val_loss,
+        "permanent": checkpoint.manifest.permanent,
     }
 
 
-def _run(store: Store) -> Report:
+def _describe_run(store: Store) -> Report:
     rollbacks = read_rollbacks(store)
     listing = list_checkpoints(store.list("checkpoints"), rollbacks)
-    checkpoints = [_checkpoint(Checkpoint(store, id)) for id in listing.usable]
-    attempts = read_records(store, "attempts")
+    checkpoints = [_describe_checkpoint(Checkpoint(store, checkpoint_id)) for checkpoint_id in listing.usable]
+    intact_steps = [checkpoint["step"] for checkpoint in checkpoints if "fault" not in checkpoint]  # newest first
+
+    attempts = []
+    for attempt in read_records(store, "attempts"):
+        attempts.append({key: value for key, value in attempt.items() if key != "token"})
+
     return {
         "type": "run",
         "path": store.url,
-        "ok": not any("fault" in checkpoint for checkpoint in checkpoints),
-        "resumes_from": next((checkpoint["step"] for checkpoint in checkpoints if "fault" not in checkpoint), None),
+        "ok": _all_intact(checkpoints),
+        "resumes_from": intact_steps[0] if intact_steps else None,
         "latest": _latest_metrics(store),
         "checkpoints": checkpoints,
-        "unfinished_saves": [id.step for id in listing.unfinished],
-        "attempts": [{key: value for key, value in attempt.items() if key != "token"} for attempt in attempts],
+        "unfinished_saves": [checkpoint_id.step for checkpoint_id in listing.unfinished],
+        "attempts": attempts,
         "rollbacks": [rollback._asdict() for rollback in rollbacks],
     }
 
 
 def _latest_metrics(store: Store) -> Report:
+    """Return the last step's main metrics, with the most recent validation loss."""
     try:
         lines = store.read("metrics.jsonl").split(b"\n")[:-1]  # a killed job may leave half a line
     except FileNotFoundError:
         return {}
-    validated = next((line for line in reversed(lines) if b'"loss/eval"' in line), b"{}")
-    latest = json.loads(validated) | json.loads(lines[-1] if lines else "{}")
-    return {key: latest[key] for key in ("step", "tokens", "loss/train/total", "loss/eval") if key in latest}
+    if not lines:
+        return {}
+
+    metrics = {}
+    for line in reversed(lines):
+        if b'"loss/eval"' in line:
+            metrics = json.loads(line)
+            break
+    metrics |= json.loads(lines[-1])
+    return _select(metrics, "step", "tokens", "loss/train/total", "loss/eval")
 
 
-def _split(split: Split, rows: int) -> Report:
-    about, faults, tokenizer = split.description or {}, [], None
-    shown: list[str] = []
+def _describe_dataset(url: str, splits: Iterable[Split | None], rows: int) -> Report:
+    """Describe the training and validation splits, either of which may be absent."""
+    split_reports = {}
+    for name, split in zip(("train", "val"), splits, strict=True):
+        if split:
+            split_reports[name] = _describe_split(split, rows)
+
+    totals = {}
+    for key in ("documents", "tokens", "rows"):
+        counts: list[Any] = [report.get(key) for report in split_reports.values()]
+        if None not in counts:  # data that another tool prepared does not record them all
+            totals[key] = sum(counts)
+
+    ok = not any(report["faults"] for report in split_reports.values())
+    return {"type": "data set", "path": url, "ok": ok, **totals, "splits": split_reports}
+
+
+def _describe_split(split: Split, rows: int) -> Report:
+    """Read and verify every shard of a split, and decode its first `rows` sequences."""
+    faults = []
     try:
         tokenizer = split.tokenizer()
     except Corrupt as error:
+        tokenizer = None
         faults.append(str(error))
+
+    first_rows: list[str] = []
     for entry in split.shards:
         try:
             shard = read_shard(split.store, entry)
-            for row in range(min(rows - len(shown), entry["samples"])):
-                ids = read_tokens(split, entry, shard, row).tolist()
-                shown.append(tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids)))
+            for row in range(min(rows - len(first_rows), entry["samples"])):
+                token_ids = read_tokens(split, entry, shard, row).tolist()
+                text = tokenizer.decode(token_ids) if tokenizer else " ".join(map(str, token_ids))
+                first_rows.append(text)
         except Corrupt as error:
             faults.append(str(error))
+
+    has_checksums = all(entry["raw_data"]["hashes"] for entry in split.shards)
     return {
-        **{key: about[key] for key in ("kind", "documents", "tokens", "seq_len", "dtype") if key in about},
+        **_select(split.description or {}, "kind", "documents", "tokens", "seq_len", "dtype"),
         "rows": split.rows,
         "shards": len(split.shards),
         "tokenizer": str(tokenizer or "not recorded"),
         "fingerprint": split.fingerprint,
-        "verified_by": "checksum" if all(entry["raw_data"]["hashes"] for entry in split.shards) else "size only",
+        "verified_by": "checksum" if has_checksums else "size only",
         "faults": faults,
-        "first_rows": shown,
+        "first_rows": first_rows,
     }

@@ -1,4 +1,4 @@
-"""A command's result, for a person or as JSON."""
+"""Print a command's result, as JSON or as indented text."""
 
 import json
 from typing import Any
@@ -7,27 +7,47 @@ from llm.stores.credentials import redact
 
 
 def show(result: dict[str, Any], as_json: bool) -> None:
+    """Print `result`, with any credentials in it redacted."""
     result = redact(result)
-    print(json.dumps(result, indent=2) if as_json else "\n".join(_lines(result)))
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        print("\n".join(_format_lines(result)))
 
 
-def _lines(tree: dict[str, Any], indent: str = "") -> list[str]:
-    def text(value: Any) -> str:
-        if isinstance(value, dict):
-            return ", ".join(f"{key.replace('_', ' ')} {text(v)}" for key, v in value.items() if v is not None)
-        if isinstance(value, bool):
-            return "yes" if value else "no"
-        if isinstance(value, int | float):
-            return f"{value:,}" if isinstance(value, int) else f"{value:,.5g}"
-        return str(value) if str(value).isprintable() else repr(value)
-
+def _format_lines(mapping: dict[str, Any], indent: str = "") -> list[str]:
+    """Return a line for each key. The contents of a dict or a list follow on indented lines."""
     lines = []
-    for key, value in tree.items():
-        label = f"{indent}{key.replace('_', ' ')}:"
-        if isinstance(value, dict) and value:
-            lines += [label, *_lines(value, indent + "  ")]
-        elif isinstance(value, list) and value:
-            lines += [label, *(f"{indent}  - {text(item)}" for item in value)]
+    for key, value in mapping.items():
+        label = f"{indent}{_format_key(key)}:"
+        if value in (None, [], {}):
+            lines.append(f"{label} none")
+        elif isinstance(value, dict):
+            lines.append(label)
+            lines += _format_lines(value, indent + "  ")
+        elif isinstance(value, list):
+            lines.append(label)
+            lines += [f"{indent}  - {_format_value(item)}" for item in value]
         else:
-            lines.append(f"{label} {'none' if value in (None, [], {}) else text(value)}")
+            lines.append(f"{label} {_format_value(value)}")
     return lines
+
+
+def _format_key(key: str) -> str:
+    return key.replace("_", " ")
+
+
+def _format_value(value: Any) -> str:
+    """Format a value on one line."""
+    if isinstance(value, dict):
+        fields = [f"{_format_key(key)} {_format_value(item)}" for key, item in value.items() if item is not None]
+        return ", ".join(fields)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:,.5g}"
+    if str(value).isprintable():
+        return str(value)
+    return repr(value)  # so that stored text cannot send control codes to the terminal

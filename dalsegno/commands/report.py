@@ -1,22 +1,24 @@
-"""The report command."""
+"""The `report` command."""
 
 from typing import Annotated
 
 from typer import Argument, Option
+
+from llm.stores.credentials import redact
 
 
 def report(
     runs: Annotated[list[str], Argument(metavar="RUN...", help="Run folders, local or in an object store.")],
     out: Annotated[
         str | None,
-        Option(metavar="FILE", help="By default report.html: in the folder of a single local run, or else here."),
+        Option(
+            metavar="FILE",
+            help="The file to write. By default it is report.html, in the run folder if there is one local run, "
+            "and otherwise in the current folder.",
+        ),
     ] = None,
 ) -> None:
-    """Show a run, or compare several, on one HTML page."""
+    """Write an HTML page that shows a run, or compares several."""
     from dalsegno.report.page import write_report
-    from llm.stores.credentials import redact
 
     print(redact(write_report(runs, out)))
-
-
-COMMANDS: list = [report]
