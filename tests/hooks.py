@@ -1,4 +1,4 @@
-"""Callbacks that watch a run from inside, or do it harm."""
+"""Callbacks with which tests observe a run from inside, or inject faults into it."""
 
 import json
 import os
@@ -13,27 +13,37 @@ from composer import Callback
 from llm.optim import muon
 from llm.parallel.shards import local_shard
 
+# At these events Composer's timestamp already counts the step that has just ended.
+_EVENTS_AFTER_STEP = ("eval", "batch_end", "batch_checkpoint", "before_dataloader")
+
 
 def rank():
     return int(os.environ["RANK"])
 
 
 class At(Callback):
-    """Calls `action(state)` at an event of one step, counted from 1, on one rank or on all."""
+    """Calls `action(state)` at one event of one step, counted from 1. With `on_rank=None`, every rank calls it."""
 
     def __init__(self, step, action, event="after_forward", on_rank=0):
-        self.step, self.action, self.event, self.on_rank = step, action, event, on_rank
+        self.step = step
+        self.action = action
+        self.event = event
+        self.on_rank = on_rank
 
     def run_event(self, event, state, logger):
-        after_step = self.event.startswith(("eval", "batch_end", "batch_checkpoint", "before_dataloader"))
-        step = int(state.timestamp.batch) + (not after_step)
+        step = int(state.timestamp.batch)
+        if not self.event.startswith(_EVENTS_AFTER_STEP):
+            step += 1
         if event.value == self.event and step == self.step and self.on_rank in (None, rank()):
             self.action(state)
 
 
+# Actions for `At`.
+
+
 def terminate(state, number=signal.SIGTERM):
     os.kill(os.getpid(), number)
-    time.sleep(0.1)
+    time.sleep(0.1)  # for the thread that waits for signals to receive it
 
 
 def kill(state):
@@ -57,24 +67,29 @@ def infinite_weight(state):
 
 
 def wait_for_file(path, state):
+    """Pause the rank until the test creates `path`. The file `<path>.waiting` shows that it has paused."""
     Path(f"{path}.waiting").touch()
     while not Path(path).exists():
         time.sleep(0.02)
 
 
 def stop_after(step, on_rank=0):
+    """Return hooks that send SIGTERM during `step`, so that the run saves that step and stops."""
     return [At(step, terminate, on_rank=on_rank)]
 
 
 class Poison(Callback):
-    """Makes the loss NaN on one rank for the batches that start at these places of the stream."""
+    """Makes the loss NaN on one rank, for the batches that start at the positions `places` of the data stream."""
 
     def __init__(self, places, on_rank=0):
-        self.places, self.on_rank = places, on_rank
+        self.places = places
+        self.on_rank = on_rank
 
     def before_forward(self, state, logger):
         net = getattr(state.model, "module", state.model).net
-        factor = torch.nan if state.batch["span"][0] in self.places and rank() == self.on_rank else 1.0
+        batch_start, _ = state.batch["span"]
+        is_poisoned = batch_start in self.places and rank() == self.on_rank
+        factor = torch.nan if is_poisoned else 1.0
         self._hook = net.norm.register_forward_hook(lambda module, inputs, output: output * factor)
 
     def after_forward(self, state, logger):
@@ -82,31 +97,38 @@ class Poison(Callback):
 
 
 class RecordRows(Callback):
+    """Writes each rank's sequences of each step to `folder`, with their positions in the data stream."""
+
     def __init__(self, folder):
         self.folder = Path(folder)
 
     def batch_start(self, state, logger):
         rows = list(zip(state.batch["places"].tolist(), state.batch["input_ids"].tolist(), strict=True))
-        (self.folder / f"rows-{int(state.timestamp.batch) + 1}-{rank()}.json").write_text(json.dumps(rows))
+        step = int(state.timestamp.batch) + 1
+        (self.folder / f"rows-{step}-{rank()}.json").write_text(json.dumps(rows))
 
     def by_step(self):
+        """Return each step's global batch, as [position, token ids] pairs in the order of the stream."""
         steps = {}
         for path in self.folder.glob("rows-*.json"):
-            steps.setdefault(int(path.name.split("-")[1]), []).extend(json.loads(path.read_text()))
+            step = int(path.name.split("-")[1])
+            steps.setdefault(step, []).extend(json.loads(path.read_text()))
         return {step: sorted(rows) for step, rows in steps.items()}
 
 
 class CountMatrices(Callback):
-    """Counts the matrices that each rank orthogonalises."""
+    """Counts the matrices that Muon orthogonalizes on each rank."""
 
     def __init__(self, folder):
         self.folder = Path(folder)
 
     def fit_start(self, state, logger):
-        self.spy = muon.orthogonalize = mock.Mock(wraps=muon.orthogonalize)
+        self.spy = mock.Mock(wraps=muon.orthogonalize)
+        muon.orthogonalize = self.spy
 
     def fit_end(self, state, logger):
-        (self.folder / f"matrices-{rank()}").write_text(str(sum(len(c.args[0]) for c in self.spy.call_args_list)))
+        num_matrices = sum(len(call.args[0]) for call in self.spy.call_args_list)
+        (self.folder / f"matrices-{rank()}").write_text(str(num_matrices))
 
     def by_rank(self):
         return [int(path.read_text()) for path in self.folder.glob("matrices-*")]
