@@ -71,7 +71,9 @@ def plan(
 
     run_config = load_config(config, overrides or ())
 
-    from dalsegno.planning import planner  # imports torch, for which a mistake in the config should not wait
+    # These import torch, for which a mistake in the config should not wait.
+    from dalsegno.planning import planner
+    from dalsegno.planning.cluster import describe_cluster
 
-    cluster = planner.describe_cluster(device, num_devices, per_node, memory_gb, tflops)
+    cluster = describe_cluster(device, num_devices, per_node, memory_gb, tflops)
     show(planner.plan(run_config, cluster, mfu), as_json)

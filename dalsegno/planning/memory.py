@@ -1,158 +1,289 @@
-"""The memory that a rank needs, worked out without a device.
+"""The formula for a rank's peak memory in a training step. It needs no device.
 
-Sizes of state are counted. Activations are those that autograd keeps when each kind of block runs on fake tensors,
-so they follow the model's code. Compiled blocks keep somewhat less.
+Weights, gradients and optimizer state are counted. Activations are those that autograd saves when each kind of block
+runs on fake tensors, so they follow the model's code. Compiled blocks save somewhat less.
 """
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
 
+from llm.compat.torch import fake_tensor_mode
 from llm.config.parallel import ParallelConfig
 from llm.model.feed_forwards.backends import looped_experts
-from llm.model.feed_forwards.moe import Experts
 from llm.model.mixers.masks import Mask
 from llm.model.transformer import Block, Transformer
 from llm.objectives.fused_loss import tokens_per_chunk
+from llm.parallel.experts import expert_modules
 from llm.parallel.matrices import MAX_ROUND_ELEMENTS
 
+FP32_BYTES = 4
 
-class Memory(NamedTuple):
-    """Bytes at the peak of a step."""
 
-    weights: int  # with those gathered for use
+class PeakMemory(NamedTuple):
+    """A rank's bytes at the peak of a step. The names are the keys of `memory_gb` in `dalsegno plan`."""
+
+    weights: int  # with the unsharded or 16-bit copies that are in use
     gradients: int
     optimizer: int
     averages: int
-    activations: int  # with the loss's chunk, or whatever else is in passing at the peak
+    activations: int  # with the loss's chunk, or whatever other temporaries there are at the peak
 
     @property
     def total(self) -> int:
         return sum(self)
 
 
-class Need(NamedTuple):
-    """What a run asks for, besides the network."""
+class StateSizes(NamedTuple):
+    """What a run keeps beside its weights, over the whole model."""
 
-    parallel: ParallelConfig
-    shards: int
-    replicas: int
-    dtype: torch.dtype
-    gpu: bool
-    compile: bool
-    optimizer_floats: int  # over the whole model
-    orthogonalised: int  # Muon's parameters
-    averages: int  # those on the device
+    optimizer_floats: int
+    muon_parameters: int  # those that Muon orthogonalises
+    device_averages: int  # how many averages of the weights are kept on the device
 
 
-class Estimator:
-    def __init__(self, net: Transformer, gpu: bool, dtype: torch.dtype) -> None:
-        """The network may be on the meta device."""
-        self.net, kinds = net, dict[tuple[Any, ...], int]()
-        self.kept = []  # for each block, bytes that a row keeps
-        for layer, block in enumerate(net.blocks):
-            kind = net.config.mixer(layer), type(block.ffn)
-            kinds[kind] = kinds.get(kind) or _kept_by_block(net, layer, gpu, dtype)
-            self.kept.append(kinds[kind])
+class Parallelism(NamedTuple):
+    """A `parallelism` section, with the sizes that follow from it on some number of ranks."""
 
-    def memory(self, need: Need, rows: int, accumulates: bool) -> Memory:
-        net, parallel, size = self.net, need.parallel, need.dtype.itemsize
-        sharded, split = parallel.strategy != "ddp", parallel.tensor_degree
-        own = net.parameter_count() / (need.shards * split)
-        resident = 0 if parallel.cpu_offload and need.gpu else 4 * own
-        blocks = [_gathered(block, parallel) for block in net.blocks]
-        outside = (net.parameter_count() - _count(net.blocks)) / split
-        output = net.embedding.weight.numel() / split
+    config: ParallelConfig
+    dp_replicate: int
+    dp_shard: int
 
-        if sharded:
-            held = sum(blocks) if not parallel.reshard_after_forward else (2 + parallel.prefetch_blocks) * max(blocks)
-            gathered = size * (outside + min(held, sum(blocks)))
-            # A group's gradients, their float32 copy for the reduction, and the copy of the group before.
-            on_the_way = (size + 8) * max(blocks)
-            reducing = max(on_the_way, (size + 4) * outside + 4 * max(blocks))
-            whole = 4 * (outside + sum(blocks)) if parallel.defer_gradient_sync and accumulates else 0
+    @property
+    def tp(self) -> int:
+        return self.config.tensor_degree
+
+    @property
+    def fsdp_enabled(self) -> bool:
+        return self.config.strategy != "ddp"
+
+
+class _Moment(NamedTuple):
+    """The bytes that vary during a step, at one point of it."""
+
+    weight_copies: float
+    gradients: float
+    temporaries: float
+
+
+class _ParallelBuffers(NamedTuple):
+    """The bytes that FSDP, or DDP and autocast, add to the weights and gradients."""
+
+    weight_copies: float  # unsharded weights, or autocast's copies
+    gradients_in_backward: float  # a block's gradients on their way to being reduced
+    gradients_after_backward: float  # the same for the last unit to be reduced
+    gradients_all_step: float  # DDP's buckets, or unsharded gradients whose reduction is deferred
+
+
+class _Activations(NamedTuple):
+    """The bytes of a microbatch's activations."""
+
+    saved: float  # by the whole forward pass
+    block_backward: float  # what one block's backward pass adds, with any recomputation
+
+
+class MemoryModel:
+    """Estimates one model's peak memory under any parallelism and microbatch size."""
+
+    def __init__(self, net: Transformer, state: StateSizes, gpu: bool, dtype: torch.dtype, compile: bool) -> None:
+        """The model may be on the meta device."""
+        self.net = net
+        self.state = state
+        self.gpu = gpu
+        self.compile = compile
+        self.itemsize = dtype.itemsize
+        self.saved_by_block = _saved_by_each_block(net, gpu, dtype)
+
+    def peak(self, parallelism: Parallelism, microbatch_size: int, accumulates: bool) -> PeakMemory:
+        """The memory at the worst of four moments. `accumulates` says that a step has several microbatches."""
+        num_parameters = self.net.parameter_count()
+        local_parameters = num_parameters / (parallelism.dp_shard * parallelism.tp)
+        offloaded = parallelism.config.cpu_offload and self.gpu
+        shard_bytes = 0 if offloaded else FP32_BYTES * local_parameters  # of the weights, and again of their gradients
+        accumulated = shard_bytes if accumulates else 0
+        output_gradient = self.itemsize * self._output_parameters(parallelism)
+
+        activations = self._activations(parallelism, microbatch_size)
+        if parallelism.fsdp_enabled:
+            buffers = self._fsdp_buffers(parallelism, accumulates)
         else:
-            gathered, reducing = 0 if size == 4 else size * sum(blocks), 4 * output  # autocast's copies
-            on_the_way = 0.0
-            whole = 4 * own if need.replicas > 1 else 0  # DDP's buckets
-        optimizer = resident * need.optimizer_floats / net.parameter_count()
+            buffers = self._ddp_buffers(parallelism, local_parameters)
 
-        kept, replayed = self._kept(need, rows)
-        tokens = rows * net.max_seq_len * net.head_spec.heads
-        ids = len(net.embedding.weight) // split
-        fast_loss = need.gpu and (need.compile or split == 1)  # compiled, or the Triton kernel
-        logits = min(tokens_per_chunk(ids, fast_loss), tokens) * ids
-        in_place = (
-            need.compile or fast_loss or (size == 4 and not need.gpu and not net.config.logit_soft_cap and split == 1)
+        in_loss = _Moment(
+            weight_copies=buffers.weight_copies,
+            gradients=accumulated,
+            temporaries=activations.saved + self._loss_bytes(parallelism, microbatch_size),
         )
-        loss = logits * (size * (1 + need.gpu) if in_place else size + 20) + output * (4 + (size < 4) * size)
-        # Muon holds a batch, two iterates and a Gram matrix, in bfloat16 on a GPU.
-        muon_batch = min(need.orthogonalised / (need.shards * split * need.replicas), MAX_ROUND_ELEMENTS)
-        updating = 4 * muon_batch * (2 if need.gpu else 4)
-
-        earlier = resident if accumulates else 0
-        moments = [
-            (gathered, earlier, kept + loss),  # at the loss
-            (gathered, earlier + size * output + on_the_way, kept + replayed),  # just after it
-            (gathered * sharded, resident + reducing, 0),  # at the end of the backward pass
-            (0, resident, updating),
-        ]
-        extra, gradients, passing = max(moments, key=sum)
-        parts = resident + extra, gradients + whole, optimizer, resident * need.averages, passing
-        return Memory(*map(int, parts))
-
-    def _kept(self, need: Need, rows: int) -> tuple[float, float]:
-        """What the forward pass leaves, and what one block's backward pass adds to that."""
-        net, config, split, size = self.net, self.net.config, need.parallel.tensor_degree, need.dtype.itemsize
-        stream = net.max_seq_len * config.d_model * size  # one row of the residual stream
-        narrow = (
-            net.max_seq_len * size * (2 * config.head_size * (config.n_heads + config.kv_heads) + 3 * config.d_model)
+        start_of_backward = _Moment(
+            weight_copies=buffers.weight_copies,
+            gradients=accumulated + output_gradient + buffers.gradients_in_backward,
+            temporaries=activations.saved + activations.block_backward,
         )
-        kept, replayed = 0.0, max(self.kept) / split / 3
-        for layer, full in enumerate(self.kept):
-            own = full / split + (2 * stream * (1 - 1 / split))  # each layer keeps the sequence that it gathered
-            recompute = need.parallel.recompute_in(layer)
-            kept += {"none": own, "full": stream / split, "selective": min(narrow / split, own)}[recompute]
-            replayed = replayed if recompute == "none" else max(replayed, 4 / 3 * own)
-        ends = (
-            stream * net.head_spec.heads * (2 + 8 / size / split)
-        )  # the last norm, and the loss's input and its gradient
-        return rows * (kept + ends), rows * replayed
+        end_of_backward = _Moment(
+            weight_copies=buffers.weight_copies if parallelism.fsdp_enabled else 0,
+            gradients=shard_bytes + buffers.gradients_after_backward,
+            temporaries=0,
+        )
+        in_optimizer = _Moment(weight_copies=0, gradients=shard_bytes, temporaries=self._muon_bytes(parallelism))
+        worst = max([in_loss, start_of_backward, end_of_backward, in_optimizer], key=sum)
+
+        return PeakMemory(
+            weights=int(shard_bytes + worst.weight_copies),
+            gradients=int(worst.gradients + buffers.gradients_all_step),
+            optimizer=int(shard_bytes * self.state.optimizer_floats / num_parameters),
+            averages=int(shard_bytes * self.state.device_averages),
+            activations=int(worst.temporaries),
+        )
+
+    def _output_parameters(self, parallelism: Parallelism) -> float:
+        """The size of this rank's part of the output projection."""
+        return self.net.embedding.weight.numel() / parallelism.tp
+
+    def _fsdp_buffers(self, parallelism: Parallelism, accumulates: bool) -> _ParallelBuffers:
+        config = parallelism.config
+        block_sizes = [_unsharded_parameters(block, config) for block in self.net.blocks]
+        all_blocks = sum(block_sizes)
+        largest_block = max(block_sizes)
+        outside_blocks = (self.net.parameter_count() - _count_parameters(self.net.blocks)) / parallelism.tp
+
+        unsharded_blocks = all_blocks
+        if config.reshard_after_forward:
+            unsharded_blocks = min((2 + config.prefetch_blocks) * largest_block, all_blocks)
+        # A unit's gradients, their float32 copy for the reduction, and the copy of the unit before.
+        reducing_block = (self.itemsize + 2 * FP32_BYTES) * largest_block
+        reducing_root = (self.itemsize + FP32_BYTES) * outside_blocks + FP32_BYTES * largest_block
+        deferred = 0.0
+        if config.defer_gradient_sync and accumulates:
+            deferred = FP32_BYTES * (outside_blocks + all_blocks)
+        return _ParallelBuffers(
+            weight_copies=self.itemsize * (outside_blocks + unsharded_blocks),
+            gradients_in_backward=reducing_block,
+            gradients_after_backward=max(reducing_block, reducing_root),
+            gradients_all_step=deferred,
+        )
+
+    def _ddp_buffers(self, parallelism: Parallelism, local_parameters: float) -> _ParallelBuffers:
+        autocast_copies = 0
+        if self.itemsize != FP32_BYTES:
+            autocast_copies = self.itemsize * _count_parameters(self.net.blocks)
+        return _ParallelBuffers(
+            weight_copies=autocast_copies,
+            gradients_in_backward=0,
+            gradients_after_backward=FP32_BYTES * self._output_parameters(parallelism),
+            gradients_all_step=FP32_BYTES * local_parameters if parallelism.dp_replicate > 1 else 0,
+        )
+
+    def _loss_bytes(self, parallelism: Parallelism, microbatch_size: int) -> float:
+        """One chunk of logits with its temporaries, and the gradient of the output projection."""
+        net = self.net
+        tp = parallelism.tp
+        is_fp32 = self.itemsize == FP32_BYTES
+        num_tokens = microbatch_size * net.max_seq_len * net.head_spec.heads
+        local_vocab_size = len(net.embedding.weight) // tp
+        fast_loss = self.gpu and (self.compile or tp == 1)  # compiled, or the Triton kernel
+        num_logits = min(tokens_per_chunk(local_vocab_size, fast_loss), num_tokens) * local_vocab_size
+
+        plain_cpu_loss = is_fp32 and not self.gpu and not net.config.logit_soft_cap and tp == 1
+        in_place = self.compile or fast_loss or plain_cpu_loss
+        if not in_place:
+            bytes_per_logit = self.itemsize + 5 * FP32_BYTES
+        elif self.gpu:
+            bytes_per_logit = 2 * self.itemsize
+        else:
+            bytes_per_logit = self.itemsize
+        bytes_per_weight = FP32_BYTES if is_fp32 else FP32_BYTES + self.itemsize
+        return num_logits * bytes_per_logit + self._output_parameters(parallelism) * bytes_per_weight
+
+    def _muon_bytes(self, parallelism: Parallelism) -> float:
+        """Muon holds a batch of matrices, two iterates and a Gram matrix, in bfloat16 on a GPU."""
+        world_size = parallelism.dp_replicate * parallelism.dp_shard * parallelism.tp
+        batch_elements = min(self.state.muon_parameters / world_size, MAX_ROUND_ELEMENTS)
+        itemsize = 2 if self.gpu else FP32_BYTES
+        return 4 * batch_elements * itemsize
+
+    def _activations(self, parallelism: Parallelism, microbatch_size: int) -> _Activations:
+        net = self.net
+        config = net.config
+        tp = parallelism.tp
+        # All sizes below are bytes for one sequence.
+        residual_stream = net.max_seq_len * config.d_model * self.itemsize
+        selective_width = 2 * config.head_size * (config.n_heads + config.kv_heads) + 3 * config.d_model
+        saved_if_selective = net.max_seq_len * self.itemsize * selective_width / tp
+        gathered_inputs = 2 * residual_stream * (1 - 1 / tp)  # the mixer and the feed-forward each save theirs whole
+
+        saved = 0.0
+        block_backward = max(self.saved_by_block) / tp / 3
+        for layer, saved_on_one_rank in enumerate(self.saved_by_block):
+            saved_if_plain = saved_on_one_rank / tp + gathered_inputs
+            recompute = parallelism.config.recompute_in(layer)
+            if recompute == "none":
+                saved += saved_if_plain
+                continue
+            if recompute == "full":
+                saved += residual_stream / tp
+            else:
+                saved += min(saved_if_selective, saved_if_plain)
+            block_backward = max(block_backward, 4 / 3 * saved_if_plain)
+
+        # For each head: the loss's input and its gradient, and the last norm's two float32 tensors.
+        saved += residual_stream * net.head_spec.heads * (2 + 2 * FP32_BYTES / self.itemsize / tp)
+        return _Activations(microbatch_size * saved, microbatch_size * block_backward)
 
 
-def _count(module: nn.Module) -> int:
+def _count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _gathered(block: nn.Module, parallel: ParallelConfig) -> float:
-    experts = sum(_count(module) for module in block.modules() if isinstance(module, Experts))
-    return experts / parallel.expert_degree + (_count(block) - experts) / parallel.tensor_degree
+def _unsharded_parameters(block: nn.Module, config: ParallelConfig) -> float:
+    """How many of a block's parameters a rank holds once FSDP has gathered them."""
+    in_experts = sum(_count_parameters(experts) for experts in expert_modules(block))
+    others = _count_parameters(block) - in_experts
+    return in_experts / config.expert_degree + others / config.tensor_degree
 
 
-def _kept_by_block(net: Transformer, layer: int, gpu: bool, dtype: torch.dtype) -> int:
-    """For one row: what two rows keep, less what one does, which leaves out the weights and the masks."""
-    # A GPU's kernels keep no matrix of scores, where a CPU's would for these settings.
-    config = net.config.model_copy(update={"attention_dropout": 0.0, "attention_soft_cap": None}) if gpu else net.config
-    sizes = []
-    with FakeTensorMode(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-        shell = Transformer(config.model_copy(update={"n_layers": 0}), net.max_seq_len, net.head_spec)
+def _saved_by_each_block(net: Transformer, gpu: bool, dtype: torch.dtype) -> list[int]:
+    """The bytes that each block saves for one sequence. Blocks of the same kind are measured once."""
+    bytes_by_kind: dict[tuple[Any, ...], int] = {}
+    saved = []
+    for layer, block in enumerate(net.blocks):
+        kind = (net.config.mixer(layer), type(block.ffn))
+        if kind not in bytes_by_kind:
+            bytes_by_kind[kind] = _saved_by_block(net, layer, gpu, dtype)
+        saved.append(bytes_by_kind[kind])
+    return saved
+
+
+def _saved_by_block(net: Transformer, layer: int, gpu: bool, dtype: torch.dtype) -> int:
+    """The bytes that two sequences save, less those that one does, which leaves out the weights and the masks."""
+    config = net.config
+    if gpu:  # a GPU's kernels save no matrix of attention scores, where a CPU's would for these settings
+        config = config.model_copy(update={"attention_dropout": 0.0, "attention_soft_cap": None})
+    saved = {}
+    with fake_tensor_mode(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        net_without_blocks = Transformer(config.model_copy(update={"n_layers": 0}), net.max_seq_len, net.head_spec)
         block = Block(config, layer, net.head_spec)
-        for module in block.modules():
-            if isinstance(module, Experts):
-                module.backend = looped_experts
-        for rows in (1, 2):
-            tokens = torch.zeros(rows, net.max_seq_len, dtype=torch.int64)
-            time = torch.zeros(rows) if net.head_spec.cond_dim else None
-            context = shell._context(tokens, tokens[:1], None, None, time, None)
-            context = context._replace(masks=dict.fromkeys(context.masks, Mask())) if gpu else context
-            storages: dict[int, Any] = {}
+        for experts in expert_modules(block):
+            experts.backend = looped_experts
+        for batch_size in (1, 2):
+            tokens = torch.zeros(batch_size, net.max_seq_len, dtype=torch.int64)
+            time = torch.zeros(batch_size) if net.head_spec.cond_dim else None
+            context = net_without_blocks._context(tokens, tokens[:1], None, None, time, None)
+            if gpu:
+                context = context._replace(masks=dict.fromkeys(context.masks, Mask()))
+            x = torch.zeros(batch_size, net.max_seq_len, config.d_model, dtype=dtype, requires_grad=True)
+            saved[batch_size] = _bytes_saved_for_backward(block, x, context, None)
+    return saved[2] - saved[1]
 
-            def note(tensor: Tensor, storages: dict[int, Any] = storages) -> None:
-                storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
 
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-                block(torch.zeros(*tokens.shape, config.d_model, dtype=dtype, requires_grad=True), context, None)
-            sizes.append(sum(storage.nbytes() for storage in storages.values()))
-    return sizes[1] - sizes[0]
+def _bytes_saved_for_backward(module: nn.Module, *inputs: Any) -> int:
+    """Run a module, and add up the distinct storages that autograd saves."""
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def record(tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        storages[id(storage)] = storage
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0)):
+        module(*inputs)
+    return sum(storage.nbytes() for storage in storages.values())

@@ -1,73 +1,52 @@
 """`dalsegno plan`: a run's sizes, memory and time, with no device and no data."""
 
-import contextlib
 import datetime
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
-
-import psutil
-import torch
 
 from dalsegno.config.errors import conflicts_as_user_error
 from dalsegno.config.run import RunConfig
-from dalsegno.planning.machine import DTYPES
-from dalsegno.planning.sizing import USABLE, MemoryEstimator
-from llm.config.base import Conflicts
-from llm.config.parallel import ParallelConfig
+from dalsegno.planning.cluster import Cluster
+from dalsegno.planning.machine import DTYPES, resolve_compile, resolve_precision
+from dalsegno.planning.sizing import MemoryEstimator, fits
+from dalsegno.planning.suggestion import suggest_parallelism
+from llm.config.data import DataConfig
 from llm.data.dataset import open_dataset
 from llm.data.tokenizer import load_tokenizer
 from llm.errors import UserError
-from llm.kernels.hardware import GPUS, data_sheet, measured_flops
 from llm.parallel.tensor import check_tensor_parallel
 
 
-@dataclass(frozen=True)
-class Cluster:
-    name: str
-    count: int
-    per_node: int
-    memory: float  # bytes of one device
-    flops: float
-
-    @property
-    def gpu(self) -> bool:
-        return self.name != "cpu"
-
-
-def describe_cluster(name: str, count: int, per_node: int, memory_gb: float | None, tflops: float | None) -> Cluster:
-    per_node = min(per_node, count)
-    if name.lower() == "cpu":
-        rate = tflops * 1e12 if tflops else measured_flops(torch.device("cpu"), torch.float32) / per_node
-        return Cluster(
-            "cpu", count, per_node, memory_gb * 1e9 if memory_gb else psutil.virtual_memory().total / per_node, rate
-        )
-    sheet = data_sheet(name)
-    if sheet is None and not (memory_gb and tflops):
-        raise UserError(f"--device {name} is not one of cpu, {', '.join(GPUS)}. Give its --memory-gb and --tflops.")
-    known_tflops, known_gb = sheet or (0, 0)
-    return Cluster(name, count, per_node, (memory_gb or known_gb) * 1e9, (tflops or known_tflops) * 1e12)
-
-
 def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
+    """What `dalsegno plan` prints. The time assumes this model FLOPs utilisation."""
     with conflicts_as_user_error():
         config.check_ranks(cluster.count, cluster.per_node)
-    config = config.model_copy(update={"model": config.model.model_copy(update={"vocab_size": _vocab_size(config)})})
-    precision = ("amp_bf16" if cluster.gpu else "fp32") if config.precision == "auto" else config.precision
-    compile = cluster.gpu and not config.deterministic if config.compile == "auto" else config.compile
-    sizing, tokens_per_step = MemoryEstimator(config, cluster.gpu, DTYPES[precision], compile), _tokens_per_step(config)
-    net, steps = sizing.net, config.build_schedule(tokens_per_step, _steps_per_epoch(config)).total_steps
+    if not config.model.vocab_size:
+        model = config.model.model_copy(update={"vocab_size": _vocab_size(config.data)})
+        config = config.model_copy(update={"model": model})
+    precision = resolve_precision(config.precision, cluster.gpu)
+    compile = resolve_compile(config.compile, cluster.gpu, config.deterministic)
+    estimator = MemoryEstimator(config, cluster.gpu, DTYPES[precision], compile)
+    net = estimator.net
+
+    tokens_per_step = config.global_train_batch_size * config.max_seq_len
+    steps_per_epoch = 1.0  # matters only to a duration in epochs
+    if config.max_duration.endswith("ep"):
+        steps_per_epoch = _tokens_per_epoch(config.data) / tokens_per_step
+    steps = config.build_schedule(tokens_per_step, steps_per_epoch).total_steps
     flops = net.flops_per_token() * steps * tokens_per_step
     seconds = flops / (mfu * cluster.flops * cluster.count)
 
-    replicas, shards = config.parallelism.degrees(cluster.count, cluster.per_node)
-    check_tensor_parallel(net, config.parallelism.tensor_degree, shards)
-    rows, wanted = config.global_train_batch_size // (replicas * shards), config.device_train_microbatch_size
-    if wanted == "auto":
-        wanted = sizing.microbatch(config.parallelism, replicas, shards, cluster.memory) or 1
-    microbatch = min(wanted or rows, rows)
-    memory = sizing.memory(config.parallelism, replicas, shards, microbatch)
+    parallel = config.parallelism
+    dp_replicate, dp_shard = parallel.degrees(cluster.count, cluster.per_node)
+    check_tensor_parallel(net, parallel.tensor_degree, dp_shard)
+    local_batch_size = config.global_train_batch_size // (dp_replicate * dp_shard)
+    if config.device_train_microbatch_size == "auto":
+        microbatch_size = estimator.microbatch(parallel, dp_replicate, dp_shard, cluster.memory) or 1
+    else:
+        microbatch_size = min(config.device_train_microbatch_size or local_batch_size, local_batch_size)
+    memory = estimator.memory(parallel, dp_replicate, dp_shard, microbatch_size)
+    memory_bytes = memory._asdict() | {"total": memory.total}
+
     return {
         "parameters": net.parameter_count(),
         "active_parameters": net.active_parameter_count(),
@@ -75,7 +54,7 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
         "flops": float(flops),
         "steps": steps,
         "tokens": steps * tokens_per_step,
-        "checkpoint_gb": sizing.checkpoint_bytes / 1e9,
+        "checkpoint_gb": estimator.checkpoint_bytes / 1e9,
         "devices": {
             "name": cluster.name,
             "count": cluster.count,
@@ -83,78 +62,47 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
             "tflops": cluster.flops / 1e12,
         },
         "precision": precision,
-        "microbatch": microbatch,
-        "memory_gb": {part: size / 1e9 for part, size in (memory._asdict() | {"total": memory.total}).items()},
-        "fits": memory.total <= USABLE * cluster.memory,
+        "microbatch": microbatch_size,
+        "memory_gb": {part: size / 1e9 for part, size in memory_bytes.items()},
+        "fits": fits(memory, cluster.memory),
         "mfu": mfu,
         "hours": seconds / 3600,
         "time": str(datetime.timedelta(seconds=round(seconds))),
-        "suggestion": _suggest(sizing, cluster),
+        "suggestion": suggest_parallelism(config, estimator, cluster),
     }
 
 
-def _tokens_per_step(config: RunConfig) -> int:
-    return config.global_train_batch_size * config.max_seq_len
-
-
-def _vocab_size(config: RunConfig) -> int:
-    data = config.data
-    if config.model.vocab_size:
-        return config.model.vocab_size
-    for source in () if data.tokenizer else data.named_sources.values():
-        if (found := open_dataset(source.path)) and (tokenizer := found[0].tokenizer()):
+def _vocab_size(data: DataConfig) -> int:
+    """The vocabulary size of `data.tokenizer`, else of prepared data, else of the tokenizer that would prepare it."""
+    if data.tokenizer:
+        return _vocab_size_of_tokenizer(data.tokenizer)
+    sources = data.named_sources.values()
+    for source in sources:
+        splits = open_dataset(source.path)
+        tokenizer = splits[0].tokenizer() if splits else None
+        if tokenizer:
             return tokenizer.vocab_size
-    names = [data.tokenizer, *((source.prepare or data.prepare).tokenizer for source in data.named_sources.values())]
-    if not (name := next(filter(None, names), None)):
-        raise UserError("The vocabulary's size follows from data that is not here. Add model.vocab_size=N.")
+    for source in sources:
+        prepare = source.prepare or data.prepare
+        if prepare.tokenizer:
+            return _vocab_size_of_tokenizer(prepare.tokenizer)
+    raise UserError("The vocabulary's size follows from data that is not here. Add model.vocab_size=N.")
+
+
+def _vocab_size_of_tokenizer(name: str) -> int:
+    """`train:N` names a tokenizer of N tokens that is not trained yet. Any other is loaded."""
     size = name.removeprefix("train:")
-    return int(size) if name.startswith("train:") and size.isdecimal() else load_tokenizer(name).vocab_size
+    if name.startswith("train:") and size.isdecimal():
+        return int(size)
+    return load_tokenizer(name).vocab_size
 
 
-def _steps_per_epoch(config: RunConfig) -> float:
-    if not config.max_duration.endswith("ep"):
-        return 1.0
-    found = [open_dataset(source.path) for source in config.data.named_sources.values()]
-    tokens = [(splits[0].description or {}).get("tokens") if splits else None for splits in found]
-    if None in tokens:
-        raise UserError("An epoch's length follows from prepared data. Give max_duration in tokens, as in 2e9tok.")
-    return sum(filter(None, tokens)) / _tokens_per_step(config)
-
-
-def _layouts(config: RunConfig, cluster: Cluster) -> Iterator[dict[str, Any]]:
-    """Roughly from the least communication and recomputation to the most."""
-    strategies = ["ddp", *["hybrid"] * (cluster.count > cluster.per_node), *["fsdp"] * (cluster.count > 1)]
-    experts = [n for n in range(cluster.per_node, 0, -1) if config.model.moe and config.model.moe.num_experts % n == 0]
-    for offload, tensor, recompute, strategy in itertools.product(
-        (False, True), (1, 2, 4, 8), ("none", "selective", "full"), [*strategies, "fsdp"]
-    ):
-        spread = experts[0] if experts and strategy != "ddp" else 1
-        yield {
-            "strategy": strategy,
-            "tensor_degree": tensor,
-            "expert_degree": spread,
-            "recompute": recompute,
-            "cpu_offload": offload and cluster.gpu,
-        }
-
-
-def _suggest(sizing: MemoryEstimator, cluster: Cluster) -> dict[str, Any] | None:
-    """The first layout that fits, as overrides. None if nothing does."""
-    config = sizing.config
-    for settings in _layouts(config, cluster):
-        with contextlib.suppress(ValueError, Conflicts, UserError):  # a layout that a run would refuse
-            parallel = ParallelConfig(**settings)
-            candidate = RunConfig.model_validate(
-                config.model_dump() | {"parallelism": settings, "compile": sizing.compile}
-            )
-            candidate.check_ranks(cluster.count, cluster.per_node)
-            replicas, shards = parallel.degrees(cluster.count, cluster.per_node)
-            check_tensor_parallel(sizing.net, parallel.tensor_degree, shards)
-            if rows := sizing.microbatch(parallel, replicas, shards, cluster.memory):
-                chosen = parallel.model_dump(exclude_defaults=True) | {"strategy": parallel.strategy}
-                section = ", ".join(f"{key}: {str(value).lower()}" for key, value in chosen.items())
-                return {
-                    "overrides": f"'parallelism={{{section}}}' device_train_microbatch_size={rows}",
-                    "memory_gb": sizing.memory(parallel, replicas, shards, rows).total / 1e9,
-                }
-    return None
+def _tokens_per_epoch(data: DataConfig) -> int:
+    total = 0
+    for source in data.named_sources.values():
+        splits = open_dataset(source.path)
+        description = splits[0].description if splits else None
+        if not description or description.get("tokens") is None:
+            raise UserError("An epoch's length follows from prepared data. Give max_duration in tokens, as in 2e9tok.")
+        total += description["tokens"]
+    return total

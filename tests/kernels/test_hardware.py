@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from dalsegno.planning.cluster import describe_cluster
 from dalsegno.planning.machine import pick_device
-from dalsegno.planning.planner import describe_cluster
 from llm.errors import UserError
 from llm.kernels.hardware import has_kernels
 

@@ -8,7 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import memory
 from dalsegno.config.load import load_config, recipes
-from dalsegno.planning.planner import describe_cluster, plan
+from dalsegno.planning.cluster import describe_cluster
+from dalsegno.planning.planner import plan
 from dalsegno.planning.sizing import MemoryEstimator
 from llm.errors import UserError
 from llm.model.transformer import Transformer
