@@ -47,3 +47,19 @@ class Schedule:
         steps_per_unit = {"ba": 1, "tok": 1 / self.tokens_per_step, "ep": self.steps_per_epoch}[unit]
         steps = float(amount) * steps_per_unit
         return math.ceil(steps * (1 - 1e-12))  # so that a rounding error just above a whole number adds no step
+
+
+@dataclass(frozen=True)
+class EvalSchedule:
+    """The steps after which a run is evaluated: step 0 if `first`, every `interval`-th, and the last."""
+
+    first: bool
+    interval: int | None  # with None, no step after 0 is evaluated
+    total_steps: int
+
+    def is_due(self, step: int) -> bool:
+        if step == 0:
+            return self.first
+        if self.interval is None:
+            return False
+        return step % self.interval == 0 or step == self.total_steps

@@ -28,7 +28,7 @@ def bare_loop(turns: Turns) -> None:
     batch = setup.data.train.batch_at(0)
     batch = {k: v.to(setup.parallel_dims.device) if torch.is_tensor(v) else v for k, v in batch.items()}
     while True:
-        for part in split_batch(batch | {"totals": batch["counts"]}, setup.microbatch):
+        for part in split_batch(batch | {"totals": batch["counts"]}, setup.microbatch_size):
             model(part).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()

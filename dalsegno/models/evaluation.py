@@ -112,14 +112,16 @@ def _evaluate_dataset(
         config,
         collate,
         objective.prepare,
-        global_batch_size,
         parallel_dims.dp_rank,
         parallel_dims.dp_size,
         parallel_dims.device,
     )
 
     totals = _local_result(
-        parallel_dims, lambda: _sum_losses(model, objective, ValidationLoader(dataset, pipeline), parallel_dims.device)
+        parallel_dims,
+        lambda: _sum_losses(
+            model, objective, ValidationLoader(dataset, pipeline, global_batch_size), parallel_dims.device
+        ),
     )
     metrics = LossTotals(*parallel_dims.dp_sum(totals.tolist())).metrics()
     if not metrics:

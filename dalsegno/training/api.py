@@ -1,4 +1,4 @@
-"""A Trainer for a program that calls `fit()` itself."""
+"""`dalsegno.build_trainer`: a Trainer for a program that calls `fit()` itself."""
 
 from collections.abc import Sequence
 
@@ -7,17 +7,20 @@ from composer import Algorithm, Callback, Logger, State, Trainer
 from dalsegno.config.run import RunConfig
 from dalsegno.training.attempt import Attempt
 from dalsegno.training.setup import build_setup
-from llm.config.base import seconds
+from dalsegno.training.startup import start_attempt
 from llm.errors import Unavailable, UserError
 
 
-class _Ending(Callback):
-    attempt: Attempt | None = None
+class _SaveAndRelease(Callback):
+    """Does what `loop.py` does for the command: saves when `fit()` ends, and releases the folder at `close()`."""
+
+    attempt: Attempt | None = None  # set once the Trainer, which needs this callback, is built
 
     def fit_end(self, state: State, logger: Logger) -> None:
         assert self.attempt is not None
         self.attempt.save_last()
-        if outage := self.attempt.saver.finish(seconds(self.attempt.setup.config.store_timeout)):
+        outage = self.attempt.saver.finish(self.attempt.folder.patience)
+        if outage is not None:
             raise Unavailable(f"The last checkpoint is on this machine, but not in the store: {outage}")
 
     def post_close(self) -> None:
@@ -28,16 +31,17 @@ class _Ending(Callback):
 def build_trainer(
     config: RunConfig, callbacks: Sequence[Callback] = (), algorithms: Sequence[Algorithm] = ()
 ) -> Trainer:
-    """The run's Trainer, at its newest checkpoint. `fit()` trains and saves; `close()` lets go of the run folder.
+    """The run's Trainer, at its newest checkpoint. `fit()` trains and saves; `close()` releases the run folder.
 
-    Signals, `time_limit`, the watchdog and roll-backs belong to `dalsegno train`.
+    Signals, `time_limit`, the watchdog and rollbacks belong to `dalsegno train`.
     """
     if config.save_folder is None or config.time_limit:
         raise UserError("build_trainer needs a save_folder, and cannot keep a time_limit.")
-    ending = _Ending()
-    attempt = ending.attempt = Attempt(build_setup(config), config.save_folder, [*callbacks, ending], algorithms)
-    if attempt.step >= attempt.setup.schedule.total_steps:
+    save_and_release = _SaveAndRelease()
+    attempt = start_attempt(build_setup(config), config.save_folder, [*callbacks, save_and_release], algorithms)
+    save_and_release.attempt = attempt
+    if not attempt.has_steps_left:
         attempt.close()
         raise UserError(f"The run in {config.save_folder} has already finished. Raise max_duration to go on.")
-    attempt.catch_up()
+    attempt.run_pending_validation()
     return attempt.trainer

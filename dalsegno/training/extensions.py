@@ -1,38 +1,70 @@
-"""A user's own Composer callbacks and algorithms."""
+"""Build and check the user's own Composer callbacks and algorithms."""
 
-import json
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 from composer import Algorithm, Callback
 
+from dalsegno.training.callback_state import CallbackStates
 from llm.config.custom import CustomConfig
 from llm.custom import build_custom_object
 from llm.errors import UserError
 
-T = TypeVar("T", Callback, Algorithm)
+Hook = TypeVar("Hook", Callback, Algorithm)
+# They are recognised by module name, because importing Composer's algorithms takes seconds.
+_AVERAGING_MODULES = ("composer.algorithms.ema", "composer.algorithms.swa")
 
 
-def build_custom(section: str, chosen: Mapping[str, CustomConfig | None], kind: type[T]) -> dict[str, T]:
-    """By their keys in the config, under which checkpoints file their state."""
-    return {f"{section}.{key}": _build(f"{section}.{key}", own, kind) for key, own in chosen.items() if own}
+@dataclass(frozen=True)
+class UserHooks:
+    """The callbacks and algorithms that the config names, by config key, and those that a program passes."""
+
+    config_callbacks: dict[str, Callback]
+    config_algorithms: dict[str, Algorithm]
+    program_callbacks: Sequence[Callback]
+    program_algorithms: Sequence[Algorithm]
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        return [*self.config_callbacks.values(), *self.program_callbacks]
+
+    @property
+    def algorithms(self) -> list[Algorithm]:
+        return [*self.config_algorithms.values(), *self.program_algorithms]
 
 
-def _build(key: str, config: CustomConfig, kind: type[T]) -> T:
-    made = build_custom_object(key, config)
-    if not isinstance(made, kind):
-        raise UserError(f"{key}: {config.target} is not a composer.{kind.__name__}.")
-    return made
+def build_user_hooks(
+    callback_configs: Mapping[str, CustomConfig | None],
+    algorithm_configs: Mapping[str, CustomConfig | None],
+    program_callbacks: Sequence[Callback],
+    program_algorithms: Sequence[Algorithm],
+) -> UserHooks:
+    """Build those that the config names, and refuse any hook that a checkpoint could not restore."""
+    hooks = UserHooks(
+        _build_section("callbacks.custom", callback_configs, Callback),
+        _build_section("algorithms", algorithm_configs, Algorithm),
+        program_callbacks,
+        program_algorithms,
+    )
+    states = CallbackStates()
+    states.add_by_key(hooks.config_callbacks | hooks.config_algorithms)
+    states.add_by_class_name([*program_callbacks, *program_algorithms])
+    for key, hook in states.by_key.items():
+        if type(hook).__module__.startswith(_AVERAGING_MODULES):
+            raise UserError(f"{key} would corrupt a sharded or resumed run. Use callbacks.averaging.")
+    states.state_dict()  # raises now what the first save would raise
+    return hooks
 
 
-def stored_state(name: str, owner: Callback | Algorithm) -> dict[str, Any]:
-    """Checkpoints hold no pickle, so the state must be plain."""
-    # By name, since importing the algorithms takes seconds.
-    if type(owner).__module__.startswith(("composer.algorithms.ema", "composer.algorithms.swa")):
-        raise UserError(f"{name} would corrupt a sharded or resumed run. Use callbacks.averaging.")
-    state = owner.state_dict()
-    try:
-        json.dumps(state)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"The state_dict() of {name} must hold only what JSON can: {error}.") from None
-    return state
+def _build_section(section: str, configs: Mapping[str, CustomConfig | None], base_class: type[Hook]) -> dict[str, Hook]:
+    hooks = {}
+    for name, config in configs.items():
+        if config is None:
+            continue
+        key = f"{section}.{name}"
+        hook = build_custom_object(key, config)
+        if not isinstance(hook, base_class):
+            raise UserError(f"{key}: {config.target} is not a composer.{base_class.__name__}.")
+        hooks[key] = hook
+    return hooks

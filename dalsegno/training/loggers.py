@@ -8,26 +8,32 @@ from composer.loggers import LoggerDestination
 
 from callbacks.background_logger import BackgroundLogger
 from dalsegno.training.resume import StartingPoint
-from dalsegno.training.setup import Setup
 from llm.checkpoint.folder import RunFolder
 from llm.config.base import seconds
-from llm.config.loggers import TensorBoardConfig, WandBConfig
+from llm.config.loggers import LoggersConfig, TensorBoardConfig, WandBConfig
 from llm.stores import cache_root, open_store
 from llm.trackers.base import Tracker
 from llm.trackers.tensorboard import TensorBoard
 from llm.trackers.wandb import WandB
 
 
-def build_loggers(setup: Setup, folder: RunFolder, start: StartingPoint) -> list[LoggerDestination]:
+def build_loggers(
+    config: LoggersConfig,
+    folder: RunFolder,
+    start: StartingPoint,
+    *,
+    run_name: str,
+    folder_is_temporary: bool,
+    hyperparameters: dict[str, Any],
+) -> list[LoggerDestination]:
     """Return a background logger for each configured tracker. Called on rank 0, once for each attempt."""
-    config = setup.config
     trackers: list[Tracker] = []
-    if config.loggers.tensorboard:
-        trackers.append(_build_tensorboard(config.loggers.tensorboard, folder, config.run_name))
-    if config.loggers.wandb:
-        has_local_save_folder = bool(config.save_folder) and not folder.remote
+    if config.tensorboard:
+        trackers.append(_build_tensorboard(config.tensorboard, folder, run_name))
+    if config.wandb:
+        has_local_save_folder = not folder_is_temporary and not folder.remote
         default_dir = folder.disk.root if has_local_save_folder else cache_root()  # either outlives the process
-        trackers.append(_build_wandb(config.loggers.wandb, folder, default_dir, config.model_dump(mode="json")))
+        trackers.append(_build_wandb(config.wandb, folder, default_dir, hyperparameters))
     return [BackgroundLogger(tracker, start.metrics, start.step) for tracker in trackers]
 
 

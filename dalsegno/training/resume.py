@@ -11,16 +11,14 @@ import torch.distributed as dist
 from dalsegno.models.weights import load_weights
 from dalsegno.training.continuity import check_resume, check_warm_start
 from dalsegno.training.setup import Setup
+from dalsegno.training.train_state import TrainState
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.manifest import Manifest
-from llm.checkpoint.optimizer import OptimizerState
 from llm.checkpoint.reader import Checkpoint, load_newest_intact
 from llm.checkpoint.state import load_averages
 from llm.checkpoint.stored import CheckpointModel, StoredModel
 from llm.errors import Corrupt, UserError
 from llm.locate import read_stored_model
-from llm.model.transformer import Transformer
-from llm.optim.averages import EvalWeights
 from llm.parallel.parallelize import init_weights
 
 log = logging.getLogger("dalsegno")
@@ -39,6 +37,11 @@ class StartingPoint:
     def step(self) -> int:
         return self.state["step"] if self.state else 0
 
+    @property
+    def position(self) -> int:
+        """In the stream of training sequences."""
+        return self.state["position"] if self.state else 0
+
 
 def check_launch(setup: Setup, folder: RunFolder) -> None:
     """Refuse a mistaken launch before it takes over the run from a job that may still be running."""
@@ -52,12 +55,11 @@ def check_launch(setup: Setup, folder: RunFolder) -> None:
         folder.ranks.on_rank_zero(lambda: check_resume(setup, newest))
 
 
-def restore(
-    setup: Setup, folder: RunFolder, net: Transformer, weights: EvalWeights, optimizer_state: OptimizerState
-) -> StartingPoint:
+def restore(setup: Setup, folder: RunFolder, train_state: TrainState) -> StartingPoint:
     """Give the model, the optimizer and the weight averages their starting values. Call on all ranks."""
     config = setup.config
-    loader = _Loader(setup, folder, net, weights, optimizer_state)
+    net = train_state.model.net
+    loader = _Loader(setup, folder, train_state)
     checkpoints = _usable_checkpoints(folder)
     if checkpoints:
         return loader.resume(checkpoints)
@@ -84,9 +86,7 @@ class _Loader:
 
     setup: Setup
     folder: RunFolder
-    net: Transformer
-    weights: EvalWeights
-    optimizer_state: OptimizerState
+    train_state: TrainState
 
     def resume(self, checkpoints: list[Checkpoint]) -> StartingPoint:
         """Load the newest intact one of the run's own checkpoints."""
@@ -112,7 +112,7 @@ class _Loader:
                 return StartingPoint(checkpoint.state, metrics)
             self._download_to_staging(checkpoint)
         changes = ranks.on_rank_zero(lambda: check_warm_start(self.setup, stored))
-        ranks.on_every_rank(lambda: load_weights(self.net, stored))
+        ranks.on_every_rank(lambda: load_weights(self.train_state.model.net, stored))
         with_changes = "".join(f", with {change}" for change in changes)
         log.info(f"Starting from the weights of {stored.name}{with_changes}.")
         return StartingPoint()
@@ -125,9 +125,9 @@ class _Loader:
         def load_on_this_rank() -> list[str]:
             nonlocal metrics  # not returned, because results are sent to every rank
             changes = check_resume(self.setup, checkpoint)
-            load_weights(self.net, CheckpointModel(checkpoint))
-            self.optimizer_state.load(checkpoint)
-            load_averages(self.weights, checkpoint)
+            load_weights(self.train_state.model.net, CheckpointModel(checkpoint))
+            self.train_state.optimizer_state.load(checkpoint)
+            load_averages(self.train_state.eval_weights, checkpoint)
             if ranks.rank == 0:
                 checkpoint.tokenizer()  # only to verify its file
                 metrics = gzip.decompress(checkpoint.read("metrics.jsonl.gz"))

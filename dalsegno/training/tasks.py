@@ -1,41 +1,34 @@
 """Build the callback that scores `eval_tasks` during training."""
 
-from composer import Callback
+from collections.abc import Mapping
 
 from callbacks.task_evaluator import TaskEvaluator
-from dalsegno.training.setup import Setup
-from llm.config.base import seconds
+from dalsegno.training.train_state import TrainState
 from llm.config.tasks import TaskConfig
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.eval.items import Item, read_items
 from llm.eval.multiple_choice import MultipleChoiceTask
-from llm.optim.averages import EvalWeights
 from llm.parallel.mesh import ParallelDims
+from llm.schedule import EvalSchedule
 from llm.stores import retry
-from llm.training.composer_model import LanguageModel
 
 
-def task_callbacks(setup: Setup, model: LanguageModel, weights: EvalWeights) -> list[Callback]:
-    """Return the one callback that scores all of `eval_tasks`, or no callback if there are none."""
-    config = setup.config
-    if not config.eval_tasks:
-        return []
-    if config.eval_interval is None and not config.eval_first:
+def build_task_evaluator(
+    configs: Mapping[str, TaskConfig],
+    eval_schedule: EvalSchedule,
+    train_state: TrainState,
+    tokenizer: Tokenizer,
+    parallel_dims: ParallelDims,
+    *,
+    batch_tokens: int,
+    store_timeout: float,
+) -> TaskEvaluator:
+    """One callback scores all the tasks, in forward passes of up to `batch_tokens` tokens."""
+    if eval_schedule.interval is None and not eval_schedule.first:
         raise UserError("eval_tasks would never be scored. Set eval_interval or eval_first.")
-
-    def is_due(step: int) -> bool:
-        if step == 0:
-            return config.eval_first
-        if config.eval_interval is None:
-            return False
-        return step % setup.schedule.to_steps(config.eval_interval) == 0 or step == setup.schedule.total_steps
-
-    tasks = {}
-    for name, task_config in config.eval_tasks.items():
-        tasks[name] = _load_task(task_config, setup.data.tokenizer, setup.parallel_dims, seconds(config.store_timeout))
-    batch_tokens = setup.microbatch * config.max_seq_len
-    return [TaskEvaluator(tasks, model, weights, batch_tokens, is_due)]
+    tasks = {name: _load_task(config, tokenizer, parallel_dims, store_timeout) for name, config in configs.items()}
+    return TaskEvaluator(tasks, train_state.model, train_state.eval_weights, batch_tokens, eval_schedule.is_due)
 
 
 def _load_task(

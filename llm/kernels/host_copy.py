@@ -8,7 +8,7 @@ from torch import Tensor
 class HostCopy:
     """A copy of a tensor to host memory, queued behind the work that the device already has.
 
-    A training step waits for the device once, in the `Gradients` callback. A copy that is started before that wait
+    A training step waits for the device once, in the `Update` callback. A copy that is started before that wait
     has arrived after it, so reading it then costs nothing. Reading it earlier is still correct, but waits.
     """
 

@@ -8,10 +8,11 @@ import pytest
 from composer import Callback
 
 from benchmarks import audit
-from callbacks.loss_scaler import LossScaler
 from callbacks.nan_guard import Diverged, NanGuard
+from callbacks.update import Update
 from llm.config.callbacks import NanGuardConfig
 from llm.parallel.shards import local_shard
+from llm.training.loss_scaler import LossScaler
 from llm.training.step import StepStatus
 from tests.harness import ADAM, FSDP, assert_identical, prepare
 from tests.hooks import At, Poison, RecordRows, infinite_gradient, infinite_weight, stop_after
@@ -70,8 +71,8 @@ def test_a_spike_from_planted_data_is_rolled_back_past(new_run, tmp_path, url):
 def feed(guard, losses):
     for step, loss in enumerate(losses):
         guard.status.loss = loss
-        state = SimpleNamespace(timestamp=SimpleNamespace(batch=step), batch={"span": (step, step + 1)})
-        guard.after_train_batch(state, None)
+        state = SimpleNamespace(timestamp=SimpleNamespace(batch=step + 1), batch={"span": (step, step + 1)})
+        guard.batch_end(state, None)
 
 
 def test_a_spike_is_twenty_steps_six_deviations_above_the_128_before():
@@ -80,11 +81,15 @@ def test_a_spike_is_twenty_steps_six_deviations_above_the_128_before():
     feed(NanGuard(NanGuardConfig(), StepStatus()), calm + [9.0] * 19 + [3.0])
     with pytest.raises(Diverged) as caught:
         feed(NanGuard(NanGuardConfig(), StepStatus()), calm + [3.61] * 20)
-    assert (caught.value.onset, caught.value.skip) == (129, (128, 148))
+    assert (caught.value.onset_step, caught.value.skipped_range) == (129, (128, 148))
+
+
+def loss_scaler(state):
+    return next(callback for callback in state.callbacks if isinstance(callback, Update)).loss_scaler
 
 
 def raise_the_scale(state):
-    next(callback for callback in state.callbacks if isinstance(callback, LossScaler)).scale = 2.0**26
+    loss_scaler(state).scale = 2.0**26
 
 
 def test_the_scalers_own_overflows_do_not_count(new_run):
@@ -98,7 +103,7 @@ def test_the_scalers_own_overflows_do_not_count(new_run):
 
 class GrowEveryThirdStep(Callback):
     def init(self, state, logger):
-        scaler = next(callback for callback in state.callbacks if isinstance(callback, LossScaler))
+        scaler = loss_scaler(state)
         scaler.scale = 4.0
         scaler.growth_interval = 3
 
@@ -117,14 +122,11 @@ def test_the_loss_scale_grows_and_resumes_with_its_count_of_good_steps(new_run):
 
 
 def test_the_loss_scale_doubles_after_2000_good_steps_counted_from_the_last_overflow():
-    scaler = LossScaler(StepStatus())
-    state = SimpleNamespace(optimizers=[SimpleNamespace(zero_grad=lambda set_to_none: None)])
-    logger = SimpleNamespace(log_metrics=lambda metrics: None)
+    scaler = LossScaler()
 
     def scale_after(grad_norms):
         for norm in grad_norms:
-            scaler.status.grad_norm = norm
-            scaler.after_train_batch(state, logger)
+            scaler.update(norm, loss_is_finite=True)
         return scaler.scale
 
     assert scale_after([1.0] * 1999) == 2**16

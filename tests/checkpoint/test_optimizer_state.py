@@ -75,10 +75,10 @@ OPTIMIZERS = {
 
 
 def train_with(name, arguments, hooks):
-    from dalsegno.training import attempt
+    from dalsegno.training import train_state
     from llm.optim.groups import parameter_groups
 
-    attempt.build_optimizer = lambda config, net, layout: OPTIMIZERS[name](parameter_groups(config, net))
+    train_state.build_optimizer = lambda config, net, layout: OPTIMIZERS[name](parameter_groups(config, net))
     train_rank(arguments, hooks)
 
 

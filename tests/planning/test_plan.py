@@ -102,4 +102,6 @@ def test_auto_takes_what_fits_and_a_resume_keeps_it(new_run):
     room = MemoryEstimator(config, False, torch.float32, False).memory(config.parallelism, 1, 1, 5).total / 0.85
     assert "4 at a time" in run.train(hooks=[Shrink(room), *stop_after(2)], code=75).output
     assert "4 at a time" in run.train().output
-    assert "even one row" in new_run("device_train_microbatch_size=auto").train(hooks=[Shrink(1000)], code=2).output
+    assert (
+        "even one sequence" in new_run("device_train_microbatch_size=auto").train(hooks=[Shrink(1000)], code=2).output
+    )

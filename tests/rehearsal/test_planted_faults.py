@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from callbacks.gradients import Gradients
+from callbacks.update import Update
 from llm.model import transformer
 from llm.model.mixers import attention
 from tests.rehearsal.verdict import RehearsalFailed, rehearsed
@@ -36,7 +36,7 @@ def rope_tables_on_the_host():
 
 
 def host_tensor_in_a_collective():
-    call_before(Gradients, "after_train_batch", lambda: dist.all_reduce(torch.ones(1)))
+    call_before(Update, "after_train_batch", lambda: dist.all_reduce(torch.ones(1)))
 
 
 def float32_for_flash_attention():
@@ -53,13 +53,13 @@ def print_in_attention():
 
 def step_number_in_attention():
     steps = []
-    call_before(Gradients, "after_train_batch", lambda: steps.append(None))
+    call_before(Update, "after_train_batch", lambda: steps.append(None))
     forward = attention.Attention.forward
     attention.Attention.forward = lambda *arguments: forward(*arguments) * (1 + len(steps))
 
 
 def second_wait_in_a_step():
-    call_before(Gradients, "after_train_batch", lambda: torch.ones(1, device="cuda").item())
+    call_before(Update, "after_train_batch", lambda: torch.ones(1, device="cuda").item())
 
 
 FAULTS = {

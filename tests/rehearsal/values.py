@@ -11,7 +11,7 @@ import torch._inductor.config
 from composer import Trainer
 from torch._inductor.runtime import triton_heuristics
 
-from callbacks import gradients
+from callbacks import update
 from callbacks.load_balancing import LoadBalancing
 from llm.checkpoint import saver
 from llm.kernels import race
@@ -75,13 +75,17 @@ def _hold_barriers_on_the_host():
 
 def _give_gradients_a_norm():
     """A norm of 2 is above the recipes' limit, so the clipping runs."""
-    gradients.math = types.SimpleNamespace(**vars(math) | {"sqrt": lambda _: 2.0})
+    update.math = types.SimpleNamespace(**vars(math) | {"sqrt": lambda _: 2.0})
 
 
 def _give_experts_a_load():
-    """The report divides by the loads."""
-    report = LoadBalancing._report
-    LoadBalancing._report = lambda self, sums, *rest: report(self, sums + 1, *rest)
+    """The metrics divide by the loads."""
+    metrics = LoadBalancing._metrics
+
+    def with_loads(self, routing, num_tokens):
+        return metrics(self, routing._replace(loads=routing.loads + 1), num_tokens)
+
+    LoadBalancing._metrics = with_loads
 
 
 def _route_tokens_to_every_rank():

@@ -124,7 +124,7 @@ def watch(run, *hooks, ranks=1):
     return [SimpleNamespace(**json.loads((run.root / f"waits-{own}.json").read_text())) for own in range(ranks)]
 
 
-ONE_WAIT = ["callbacks/gradients.py"]
+ONE_WAIT = ["callbacks/update.py"]
 MICROBATCHES = "device_train_microbatch_size=4"
 
 

@@ -45,7 +45,7 @@ def test_what_a_person_sees(reference):
     for text in (
         "parameters",
         "1 x CPU",
-        "12 rows of 16 tokens",
+        "12 sequences of 16 tokens",
         "passes",
         "tokens/s",
         "MFU",

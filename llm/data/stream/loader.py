@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, cast
@@ -17,6 +17,7 @@ from llm.data.stream.order import SourceOrder, mixture
 from llm.data.stream.sequences import SequenceDataset
 from llm.data.stream.shards import Sample
 from llm.errors import UserError
+from llm.schedule import Schedule, Stage
 from llm.seeds import derive_seed
 
 T = TypeVar("T")
@@ -31,14 +32,13 @@ class BatchPipeline:
     config: DataConfig
     collate: Collator
     prepare_batch: Callable[[Batch], Batch]  # the objective's, which adds the targets
-    global_batch_size: int  # in sequences
     data_parallel_rank: int
     data_parallel_size: int
     device: torch.device
 
     def local_share(self, global_batch: Sequence[T]) -> Sequence[T]:
         """Return this rank's slice of a list with one item for each sequence of the global batch."""
-        local_batch_size = self.global_batch_size // self.data_parallel_size
+        local_batch_size = len(global_batch) // self.data_parallel_size
         start = self.data_parallel_rank * local_batch_size
         return global_batch[start : start + local_batch_size]
 
@@ -54,7 +54,7 @@ class BatchPipeline:
                     pinned_batch[key] = value.pin_memory()
         return cast(Batch, pinned_batch)
 
-    def prefetch(self, batch_at: Callable[[int], Batch], starts: Iterable[int]) -> Iterator[Batch]:
+    def prefetch(self, batch_at: Callable[[T], Batch], starts: Iterable[T]) -> Iterator[Batch]:
         """Yield `batch_at(start)` for each start, in order, making the next batches in the background.
 
         The workers are threads, because a signal to the process group would kill worker processes.
@@ -79,6 +79,13 @@ class BatchPipeline:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
+class _BatchStart(NamedTuple):
+    """Where in the stream a training batch starts, and how many steps are done before it."""
+
+    position: int
+    step: int
+
+
 class _BatchSlot(NamedTuple):
     """Which sequence fills one position of the stream."""
 
@@ -91,44 +98,35 @@ class _BatchSlot(NamedTuple):
 class TrainLoader:
     """Training batches, taken from one endless stream that mixes the sources (see `order.py`).
 
-    Its whole state is a position in that stream. One iteration is one epoch: as many sequences as all the sources
-    hold together.
+    Its whole state is a step and a position in that stream. The schedule gives each step's batch size and mixture.
+    One iteration is one epoch: as many sequences as all the sources hold together.
     """
 
-    def __init__(self, sources: dict[str, SequenceDataset], pipeline: BatchPipeline, seed: int) -> None:
+    def __init__(
+        self, sources: dict[str, SequenceDataset], pipeline: BatchPipeline, schedule: Schedule, seed: int
+    ) -> None:
         self.sources = sources
         self.pipeline = pipeline
+        self.schedule = schedule
         self.seed = seed
         self.sequences_per_epoch = sum(source.num_sequences for source in sources.values())
-        if self.sequences_per_epoch < pipeline.global_batch_size:
-            raise UserError(
-                f"The training data has {self.sequences_per_epoch:,} sequences, too few for one batch of "
-                f"{pipeline.global_batch_size:,}. Add data, or lower global_train_batch_size or max_seq_len."
-            )
-        self.shares = _sequence_shares(sources, pipeline.config)
         self._orders = [
             SourceOrder(source.shard_sizes, pipeline.config, derive_seed(seed, "order", name))
             for name, source in sources.items()
         ]
+        self.step = 0  # the batches yielded so far, in the whole run
         self.position = 0  # just after the last batch that was yielded, however many are prefetched
         self._skipped_ranges: list[tuple[int, int]] = []
         self._batches: Iterator[Batch] | None = None
 
     @property
-    def tokens_per_sequence(self) -> float:
-        """The mean number of tokens in a sequence of the mixture, without padding."""
-        return sum(
-            share * source.num_tokens / source.num_sequences
-            for share, source in zip(self.shares, self.sources.values(), strict=True)
-        )
-
-    @property
     def epoch(self) -> int:
         return self.position // self.sequences_per_epoch
 
-    def seek(self, position: int, skipped_ranges: list[tuple[int, int]]) -> None:
+    def seek(self, step: int, position: int, skipped_ranges: list[tuple[int, int]]) -> None:
         """Continue from `position`. No batch starts within a range [start, end) that a rollback has ruled out."""
         self.close()
+        self.step = step
         self.position = position
         self._skipped_ranges = sorted(skipped_ranges)
 
@@ -138,24 +136,28 @@ class TrainLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         if self._batches is None:
-            self._batches = self.pipeline.prefetch(self.batch_at, self._batch_starts(self.position))
+            starts = self._batch_starts(self.position, self.step)
+            self._batches = self.pipeline.prefetch(lambda start: self.batch_at(start.position, start.step), starts)
         epoch = self.epoch
         while self.epoch == epoch:
             batch = next(self._batches)
             _, self.position = batch["span"]
+            self.step += 1
             yield batch
 
-    def _batch_starts(self, position: int) -> Iterator[int]:
+    def _batch_starts(self, position: int, step: int) -> Iterator[_BatchStart]:
         while True:
             for skip_start, skip_end in self._skipped_ranges:
                 if skip_start <= position < skip_end:
                     position = skip_end
-            yield position
-            position += self.pipeline.global_batch_size
+            yield _BatchStart(position, step)
+            position += self.schedule.at(step).global_batch_size
+            step += 1
 
-    def batch_at(self, start: int) -> Batch:
-        """Make this rank's share of the global batch that starts at a position of the stream."""
-        slots = self.pipeline.local_share(self._global_batch_slots(start))
+    def batch_at(self, start: int, step: int = 0) -> Batch:
+        """Make this rank's share of a step's global batch, which starts at the position `start` of the stream."""
+        stage = self.schedule.at(step)
+        slots = self.pipeline.local_share(self._global_batch_slots(start, stage))
         sources = list(self.sources.values())
         # With `random_window`, all the sequences of a batch share one offset. 2**53 is a float's precision.
         window_fraction = (derive_seed(self.seed, "window", start) % 2**53) / 2**53
@@ -169,11 +171,12 @@ class TrainLoader:
             tokens_per_source[slot.source_index] += length
         for name, num_tokens in zip(self.sources, tokens_per_source, strict=True):
             batch["counts"][f"tokens/{name}"] = num_tokens
-        batch["span"] = (start, start + self.pipeline.global_batch_size)
+        batch["span"] = (start, start + stage.global_batch_size)
         return self.pipeline.prepare_and_pin(batch)
 
-    def _global_batch_slots(self, start: int) -> list[_BatchSlot]:
-        draws = mixture(self.shares, start, self.pipeline.global_batch_size)
+    def _global_batch_slots(self, start: int, stage: Stage) -> list[_BatchSlot]:
+        shares = sequence_shares(self.sources, stage.weights)
+        draws = mixture(list(shares.values()), start, stage.global_batch_size)
         slots = []
         for position, draw in enumerate(draws, start):
             sequence_index, canonical_node = self._orders[draw.source_index].sequence_at(draw.draw_index)
@@ -182,26 +185,54 @@ class TrainLoader:
         return sorted(slots, key=lambda slot: slot.canonical_node)
 
 
-def _sequence_shares(sources: dict[str, SequenceDataset], config: DataConfig) -> list[float]:
+def sequence_shares(sources: Mapping[str, SequenceDataset], weights: Mapping[str, float | None]) -> dict[str, float]:
     """Convert the sources' weights to shares of the sequences.
 
     Weights are shares of the tokens without padding, so a source with short sequences is drawn from more often.
     """
-    sequence_weights = []
+    sequence_weights = {}
     for name, source in sources.items():
-        token_weight = config.named_sources[name].weight or source.num_tokens
-        sequence_weights.append(token_weight * source.num_sequences / source.num_tokens)
-    total_weight = sum(sequence_weights)
-    return [weight / total_weight for weight in sequence_weights]
+        token_weight = weights[name] or source.num_tokens
+        sequence_weights[name] = token_weight * source.num_sequences / source.num_tokens
+    total_weight = sum(sequence_weights.values())
+    return {name: weight / total_weight for name, weight in sequence_weights.items()}
+
+
+def mean_sequence_length(sources: Mapping[str, SequenceDataset], shares: Mapping[str, float]) -> float:
+    """The mean number of tokens in a sequence of the mixture, without padding."""
+    return sum(shares[name] * source.num_tokens / source.num_sequences for name, source in sources.items())
+
+
+class StepSize(NamedTuple):
+    """How much of the data a step takes, which the schedule needs to convert tokens and epochs to steps."""
+
+    tokens_per_step: float
+    steps_per_epoch: float
+
+
+def measure_steps(sources: Mapping[str, SequenceDataset], stage: Stage) -> StepSize:
+    """The size of a stage's steps on this data. Data that does not fill one batch is refused."""
+    batch_size = stage.global_batch_size
+    num_sequences = sum(source.num_sequences for source in sources.values())
+    if num_sequences < batch_size:
+        raise UserError(
+            f"The training data has {num_sequences:,} sequences, too few for one batch of "
+            f"{batch_size:,}. Add data, or lower global_train_batch_size or max_seq_len."
+        )
+    mean_length = mean_sequence_length(sources, sequence_shares(sources, stage.weights))
+    return StepSize(tokens_per_step=batch_size * mean_length, steps_per_epoch=num_sequences / batch_size)
 
 
 class ValidationLoader:
     """Validation batches: each sequence once, in stored order. The last batch is filled up with empty sequences."""
 
-    def __init__(self, sequences: SequenceDataset, pipeline: BatchPipeline, max_batches: int = -1) -> None:
+    def __init__(
+        self, sequences: SequenceDataset, pipeline: BatchPipeline, global_batch_size: int, max_batches: int = -1
+    ) -> None:
         self.sequences = sequences
         self.pipeline = pipeline
-        self._batch_starts = range(0, sequences.num_sequences, pipeline.global_batch_size)
+        self.global_batch_size = global_batch_size
+        self._batch_starts = range(0, sequences.num_sequences, global_batch_size)
         if max_batches != -1:  # Composer's way to say "all"
             self._batch_starts = self._batch_starts[:max_batches]
 
@@ -212,7 +243,7 @@ class ValidationLoader:
         return self.pipeline.prefetch(self._batch_at, self._batch_starts)
 
     def _batch_at(self, start: int) -> Batch:
-        indices = self.pipeline.local_share(range(start, start + self.pipeline.global_batch_size))
+        indices = self.pipeline.local_share(range(start, start + self.global_batch_size))
         samples = []
         for index in indices:
             if index < self.sequences.num_sequences:

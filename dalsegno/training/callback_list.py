@@ -1,0 +1,170 @@
+"""Build the built-in callbacks that a run's config asks for. Each is given its own section or plain values."""
+
+import torch
+from composer import Callback
+
+from callbacks.checkpointer import Checkpointer
+from callbacks.compile_cache import CompileCache
+from callbacks.deferred_gradient_sync import DeferredGradientSync
+from callbacks.garbage_collection import GarbageCollection
+from callbacks.load_balancing import LoadBalancing
+from callbacks.nan_guard import NanGuard
+from callbacks.profiler import Profiler
+from callbacks.sample_generator import SampleGenerator
+from callbacks.stability_monitor import StabilityMonitor
+from callbacks.step_seed import StepSeed
+from callbacks.step_timer import StepTimer
+from callbacks.throughput_monitor import ThroughputMonitor
+from callbacks.update import Update
+from callbacks.validation_metrics import ValidationMetrics
+from callbacks.weight_averaging import WeightAveraging
+from dalsegno.training.progress import Progress
+from dalsegno.training.setup import Setup
+from dalsegno.training.tasks import build_task_evaluator
+from dalsegno.training.train_state import TrainState
+from llm.checkpoint.saver import Saver
+from llm.config.base import parse_time, seconds
+from llm.data.tokenizer import Tokenizer
+from llm.eval.text_generator import TextGenerator
+from llm.model.transformer import Transformer
+from llm.schedule import Schedule
+from llm.stores import Store, open_store
+from llm.training.loss_scaler import LossScaler
+from llm.training.router_loads import RouterLoads
+from llm.training.step import StepStatus
+
+
+def build_callbacks(setup: Setup, train_state: TrainState, status: StepStatus, run_store: Store) -> list[Callback]:
+    """All but the checkpointer, in the order in which Composer runs them. The user's callbacks follow."""
+    return [
+        *_gradient_callbacks(setup, train_state.model.net, status),
+        *_per_step_callbacks(setup, train_state, status),
+        *_occasional_callbacks(setup, train_state, run_store),
+    ]
+
+
+def _gradient_callbacks(setup: Setup, net: Transformer, status: StepStatus) -> list[Callback]:
+    """Those that compute and apply a step's gradient, and those that watch it."""
+    config = setup.config
+    ranks = setup.parallel_dims.ranks
+    callbacks: list[Callback] = [StepSeed(config.seed, ranks.rank)]
+    if config.parallelism.defer_gradient_sync:
+        callbacks.append(DeferredGradientSync(net))
+    if config.callbacks.stability:
+        # Ahead of the update, so that it sees the gradients before they are clipped.
+        callbacks.append(StabilityMonitor(net, config.callbacks.stability.batch_interval, status, ranks))
+
+    router_loads = RouterLoads(net, config.parallelism.tensor_degree) if config.model.moe else None
+    update = Update(
+        status,
+        clip_norm=config.optimizer.clip_norm,
+        skip_non_finite=config.callbacks.nan_guard is not None,
+        loss_scaler=LossScaler() if setup.machine.precision == "amp_fp16" else None,
+        router_loads=router_loads,
+    )
+    callbacks.append(update)
+
+    if config.callbacks.nan_guard:
+        callbacks.append(NanGuard(config.callbacks.nan_guard, status))
+    if router_loads is not None:
+        block_indices = list(router_loads.routers)
+        callbacks.append(
+            LoadBalancing(config.callbacks.load_balancing, status, block_indices, router_loads.num_experts)
+        )
+    return callbacks
+
+
+def _per_step_callbacks(setup: Setup, train_state: TrainState, status: StepStatus) -> list[Callback]:
+    """Validation metrics, weight averages, garbage collection and timing."""
+    parallel_dims = setup.parallel_dims
+    model = train_state.model
+    token_byte_lengths = _token_byte_lengths(setup.data.tokenizer, model.net.vocab_size).to(parallel_dims.device)
+    callbacks: list[Callback] = [
+        ValidationMetrics(status, parallel_dims, token_byte_lengths),
+        WeightAveraging(train_state.eval_weights, model, status, parallel_dims.ranks),
+    ]
+    garbage_collection = setup.config.callbacks.garbage_collection
+    if garbage_collection:
+        callbacks.append(GarbageCollection(garbage_collection.batch_interval))
+
+    # The timer comes after the callbacks that count as part of a step, and before the monitor that reads its time.
+    timer = StepTimer(model.net, train_state.optimizer, parallel_dims, status)
+    throughput = ThroughputMonitor(
+        status,
+        model.net.flops_per_token(),
+        setup.peak_flops,
+        setup.data.train.sequences_per_epoch,
+        parallel_dims.device,
+    )
+    return [*callbacks, timer, throughput]
+
+
+def _occasional_callbacks(setup: Setup, train_state: TrainState, run_store: Store) -> list[Callback]:
+    """Tasks, profiling, the compile cache and text samples, whose work is not timed as part of a step."""
+    config = setup.config
+    parallel_dims = setup.parallel_dims
+    ranks = parallel_dims.ranks
+    model = train_state.model
+    callbacks: list[Callback] = []
+    if config.eval_tasks:
+        task_evaluator = build_task_evaluator(
+            config.eval_tasks,
+            setup.eval_schedule,
+            train_state,
+            setup.data.tokenizer,
+            parallel_dims,
+            batch_tokens=setup.microbatch_size * model.net.max_seq_len,
+            store_timeout=seconds(config.store_timeout),
+        )
+        callbacks.append(task_evaluator)
+    if config.callbacks.profiler:
+        callbacks.append(Profiler(config.callbacks.profiler, run_store, ranks.rank))
+    if config.compile_cache and setup.machine.compile:
+        cache_store = open_store(config.compile_cache)
+        reads = ranks.local_rank == 0  # a node's ranks share its disk cache
+        writes = ranks.rank == 0
+        callbacks.append(CompileCache(cache_store, config.run_name, parallel_dims.device, reads, writes))
+    sampling = config.callbacks.sampling
+    if sampling:
+        interval = setup.schedule.to_steps(sampling.interval)
+        generator = TextGenerator(model.net, config.objective, setup.data.tokenizer)
+        eval_weights = train_state.eval_weights
+        callbacks.append(
+            SampleGenerator(sampling, interval, generator, model, eval_weights, run_store, ranks, config.seed)
+        )
+    return callbacks
+
+
+def _token_byte_lengths(tokenizer: Tokenizer, vocab_size: int) -> torch.Tensor:
+    """The length of each token's text in bytes, and 0 for the model's token ids that the tokenizer lacks."""
+    lengths = torch.zeros(vocab_size, dtype=torch.int64)
+    lengths[: tokenizer.vocab_size] = torch.from_numpy(tokenizer.byte_lengths())
+    return lengths
+
+
+def build_checkpointer(
+    saver: Saver,
+    status: StepStatus,
+    train_state: TrainState,
+    progress: Progress,
+    schedule: Schedule,
+    save_interval: str | None,
+    keep_every: int | None,
+) -> Checkpointer:
+    every_steps = None
+    every_seconds = None
+    if save_interval is not None:
+        _, unit = parse_time(save_interval)
+        if unit == "s":
+            every_seconds = seconds(save_interval)
+        else:
+            every_steps = schedule.to_steps(save_interval)
+    return Checkpointer(
+        saver,
+        status,
+        train_state.tensors,
+        progress.snapshot,
+        every_steps=every_steps,
+        every_seconds=every_seconds,
+        keep_every=keep_every,
+    )

@@ -1,0 +1,151 @@
+"""Start an attempt: check the launch, claim the run folder, build the model, restore it, and build the Trainer."""
+
+from collections.abc import Sequence
+
+import yaml
+from composer import Algorithm, Callback, Trainer
+from composer.loggers import LoggerDestination
+
+from callbacks.console_logger import ConsoleLogger
+from callbacks.metrics_file import MetricsFile
+from dalsegno.training.attempt import Attempt
+from dalsegno.training.callback_list import build_callbacks, build_checkpointer
+from dalsegno.training.callback_state import CallbackStates
+from dalsegno.training.extensions import UserHooks, build_user_hooks
+from dalsegno.training.loggers import build_loggers
+from dalsegno.training.progress import Progress
+from dalsegno.training.resume import StartingPoint, check_launch, restore
+from dalsegno.training.setup import Setup
+from dalsegno.training.train_state import TrainState, build_train_state
+from dalsegno.training.trainer import build_composer_trainer, build_evaluators, build_lr_scheduler
+from llm.checkpoint.folder import RunFolder
+from llm.checkpoint.retention import CheckpointHistory, Retention
+from llm.checkpoint.saver import Saver
+from llm.config.base import seconds
+from llm.stores.credentials import redact
+from llm.training.step import StepStatus
+
+
+def start_attempt(
+    setup: Setup, location: str, callbacks: Sequence[Callback] = (), algorithms: Sequence[Algorithm] = ()
+) -> Attempt:
+    """Take over the run in `location`, at its newest checkpoint. Call on all ranks.
+
+    `callbacks` and `algorithms` run in addition to those that the config names.
+    """
+    config = setup.config
+
+    # 1. Check. A launch that is refused here leaves the folder, and any job that is running in it, untouched.
+    hooks = build_user_hooks(config.callbacks.custom, config.algorithms, callbacks, algorithms)
+    folder = RunFolder(location, setup.parallel_dims.ranks, seconds(config.store_timeout))
+    check_launch(setup, folder)
+
+    # 2. Claim. Without a save_folder, the folder is a temporary one that only rank 0 sees.
+    folder.claim(check_access=config.save_folder is not None)
+
+    # 3. Build the model and the optimizer.
+    train_state = build_train_state(
+        setup.build_model(), config.optimizer, config.callbacks.averaging, setup.schedule, setup.parallel_dims
+    )
+
+    # 4. Restore them, and the data loader's position.
+    start = restore(setup, folder, train_state)
+    setup = setup.with_stored_microbatch_size(start.state)
+    skipped_ranges = [rollback.skip for rollback in folder.rollbacks]
+    setup.data.train.seek(start.step, start.position, skipped_ranges)
+    config_yaml = yaml.safe_dump(redact(config.model_dump(mode="json")), sort_keys=False)
+    folder.record_start(start.step, config_yaml, start.metrics)
+
+    # 5. Build the callbacks and the Trainer, and restore their state.
+    return _build_attempt(setup, folder, train_state, start, hooks)
+
+
+def _build_attempt(
+    setup: Setup, folder: RunFolder, train_state: TrainState, start: StartingPoint, hooks: UserHooks
+) -> Attempt:
+    config = setup.config
+    status = StepStatus()
+    built_in = build_callbacks(setup, train_state, status, folder.store)
+    callbacks = [*built_in, *hooks.callbacks]
+    callback_states = CallbackStates()
+    callback_states.add_built_in(built_in)
+    callback_states.add_by_class_name(hooks.program_callbacks)
+
+    metrics_file = None
+    loggers: list[LoggerDestination] = []
+    if folder.ranks.rank == 0:
+        metrics_file = MetricsFile(folder.disk.local_path("metrics.jsonl"), start.metrics, start.step)
+        console = ConsoleLogger(setup.schedule.to_steps(config.console_log_interval))
+        trackers = build_loggers(
+            config.loggers,
+            folder,
+            start,
+            run_name=config.run_name,
+            folder_is_temporary=not config.save_folder,
+            hyperparameters=config.model_dump(mode="json"),
+        )
+        loggers = [metrics_file, console, *trackers]
+
+    progress = Progress(setup, status, callback_states, train_state.optimizer_state, metrics_file)
+    retention = Retention(config.save_num_checkpoints_to_keep, config.save_keep_best)
+    saver = Saver(folder, CheckpointHistory(folder, retention, start.history))
+    checkpointer = None
+    if config.save_folder:
+        checkpointer = build_checkpointer(
+            saver, status, train_state, progress, setup.schedule, config.save_interval, config.save_keep_every
+        )
+        callbacks.append(checkpointer)  # last, so that it saves the other callbacks' state as the step leaves it
+        callback_states.add_built_in([checkpointer])
+    callback_states.add_by_class_name(hooks.program_algorithms)
+    callback_states.add_by_key(hooks.config_callbacks | hooks.config_algorithms)
+
+    trainer = _build_trainer(setup, train_state, start.step, callbacks, loggers, hooks.algorithms)
+    if start.state is not None:
+        progress.restore(start.state, trainer.state)
+    if checkpointer is not None and start.saved:
+        checkpointer.saved = (start.step, status.validated_step)
+    return Attempt(setup, folder, start, train_state.model, trainer, status, saver, checkpointer)
+
+
+def _build_trainer(
+    setup: Setup,
+    train_state: TrainState,
+    start_step: int,
+    callbacks: Sequence[Callback],
+    loggers: Sequence[LoggerDestination],
+    algorithms: Sequence[Algorithm],
+) -> Trainer:
+    config = setup.config
+    total_steps = setup.schedule.total_steps
+    warmup_steps, decay_steps = config.phases(setup.schedule)
+    lr_scheduler = build_lr_scheduler(
+        config.scheduler,
+        train_state.optimizer,
+        start_step=start_step,
+        total_steps=total_steps,
+        warmup_steps=warmup_steps,
+        decay_steps=decay_steps,
+    )
+    evaluators = build_evaluators(
+        setup.data.validation,
+        train_state.eval_weights.averages,
+        setup.eval_schedule,
+        setup.microbatch_size,
+        setup.parallel_dims,
+    )
+    return build_composer_trainer(
+        run_name=config.run_name,
+        seed=config.seed,
+        model=train_state.model,
+        optimizer=train_state.optimizer,
+        lr_scheduler=lr_scheduler,
+        train_loader=setup.data.train,
+        evaluators=evaluators,
+        total_steps=total_steps,
+        microbatch_size=setup.microbatch_size,
+        precision=setup.machine.precision,
+        parallel_dims=setup.parallel_dims,
+        callbacks=callbacks,
+        loggers=loggers,
+        algorithms=algorithms,
+    )

@@ -1,0 +1,118 @@
+"""The summary of a run that is printed before its first step."""
+
+import logging
+
+from dalsegno.training.kernel_choice import describe_kernels
+from dalsegno.training.setup import Setup
+from llm.config.model import ModelConfig
+from llm.config.optim import OptimizerConfig
+from llm.data.stream.loader import TrainLoader, mean_sequence_length, sequence_shares
+from llm.model.feed_forwards.backends import choose_backend
+from llm.model.transformer import Transformer
+from llm.optim.groups import parameter_groups
+from llm.schedule import Schedule
+
+log = logging.getLogger("dalsegno")
+
+
+def log_summary(setup: Setup, net: Transformer) -> None:
+    """Log the summary, and then warn of settings that are allowed but are probably a mistake."""
+    config = setup.config
+    machine = setup.machine
+    schedule = setup.schedule
+    stage = schedule.at(0)
+    passes = _passes_by_source(setup.data.train, schedule)
+
+    lines = [("model", _describe_model(config.model, net))]
+    moe = config.model.moe
+    if moe:
+        backend, _ = choose_backend(config.model, machine.device, machine.dtype, config.parallelism.expert_degree)
+        lines.append(("experts", f"{moe.top_k} of {moe.num_experts}, {moe.balance} balancing, {backend} back end"))
+    batch = f"{stage.global_batch_size} sequences of {stage.seq_len} tokens"
+    lines += [
+        ("layout", _describe_layout(setup)),
+        ("batch", f"{batch}, {setup.microbatch_size} at a time on each rank"),
+        ("duration", _describe_duration(schedule, net)),
+        ("optimizer", _describe_optimizer(config.optimizer, net)),
+        ("tokenizer", str(setup.data.tokenizer)),
+    ]
+    for description in _describe_sources(setup.data.train, schedule, passes):
+        lines.append(("data", description))
+    validation_sets = [f"{name}, {len(loader)} batches" for name, loader in setup.data.validation.items()]
+    lines += [
+        ("validation", "; ".join(validation_sets) or "none"),
+        ("MFU against", f"{_format_teraflops(setup.peak_flops)} TFLOP/s ({setup.peak_flops_origin})"),
+        ("saving to", config.save_folder or "nowhere"),
+    ]
+    table = "\n".join(f"  {label:<12}{text}" for label, text in lines)
+    log.info(f"Run {config.run_name}\n{table}")
+
+    repeated = [f"{name} is seen {count:.2f} times" for name, count in passes.items() if count > 1.01]
+    if repeated:
+        log.warning(f"The run is longer than its data: {'; '.join(repeated)}.")
+    spectral = config.model.spectral
+    if set(config.model.mixers) == {"spectral"} and spectral.form == "original" and not spectral.use_hankel_l:
+        log.warning("The original spectral form cancels odd lags, so without attention no token sees the one before.")
+
+
+def _describe_model(config: ModelConfig, net: Transformer) -> str:
+    parameters = f"{net.parameter_count():,} parameters"
+    if config.moe:
+        parameters += f", {net.active_parameter_count():,} active"
+    return f"{parameters}; {config.n_layers} layers of width {config.d_model}"
+
+
+def _describe_layout(setup: Setup) -> str:
+    parts = [setup.parallel_dims.describe(), setup.machine.precision]
+    if setup.config.float8:
+        parts.append(f"{setup.config.float8} float8")
+    parts += describe_kernels(setup.kernels)
+    parts.append("compiled" if setup.machine.compile else "not compiled")
+    return ", ".join(parts)
+
+
+def _describe_duration(schedule: Schedule, net: Transformer) -> str:
+    tokens = schedule.total_steps * schedule.tokens_per_step
+    tokens_per_parameter = tokens / net.active_parameter_count()
+    return f"{schedule.total_steps:,} steps, {tokens:,.0f} tokens ({tokens_per_parameter:.1f} a parameter)"
+
+
+def _describe_optimizer(config: OptimizerConfig, net: Transformer) -> str:
+    """The learning rate, or if the parameter groups have several, each with the roles that it serves."""
+    roles_by_lr: dict[float, list[str]] = {}
+    for group in parameter_groups(config, net):
+        roles = roles_by_lr.setdefault(group["lr"], [])
+        if group["role"] not in roles:
+            roles.append(group["role"])
+    if len(roles_by_lr) == 1:
+        learning_rates = [f"{lr:g}" for lr in roles_by_lr]
+    else:
+        learning_rates = [f"{lr:g} ({', '.join(roles)})" for lr, roles in roles_by_lr.items()]
+    return f"{config.name} at {', '.join(learning_rates)}"
+
+
+def _passes_by_source(loader: TrainLoader, schedule: Schedule) -> dict[str, float]:
+    """How many times the run reads each source."""
+    stage = schedule.at(0)
+    total_sequences = schedule.total_steps * stage.global_batch_size
+    shares = sequence_shares(loader.sources, stage.weights)
+    return {name: total_sequences * shares[name] / source.num_sequences for name, source in loader.sources.items()}
+
+
+def _describe_sources(loader: TrainLoader, schedule: Schedule, passes: dict[str, float]) -> list[str]:
+    shares = sequence_shares(loader.sources, schedule.at(0).weights)
+    mean_length = mean_sequence_length(loader.sources, shares)
+    descriptions = []
+    for name, source in loader.sources.items():
+        description = f"{source.num_tokens:,} tokens, {passes[name]:.2f} passes"
+        if len(loader.sources) > 1:
+            token_share = shares[name] * source.num_tokens / source.num_sequences / mean_length
+            description = f"{name} ({token_share:.0%} of tokens): {description}"
+        descriptions.append(description)
+    return descriptions
+
+
+def _format_teraflops(flops: float) -> str:
+    """Three digits for a CPU's fraction of a TFLOP/s, and no exponent for a cluster's thousands."""
+    teraflops = flops / 1e12
+    return f"{teraflops:,.0f}" if teraflops >= 100 else f"{teraflops:.3g}"
