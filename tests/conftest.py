@@ -15,6 +15,8 @@ from tests.rehearsal import driver, gpu_tests
 os.environ.update(CREDENTIALS, AWS_ENDPOINT_URL="http://127.0.0.1:1", OMP_NUM_THREADS="1")
 # Compilation takes a fraction of the time without workers, which each import torch, and without vectorised C++.
 os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_VEC_ISA_OK="0")
+# Imports in the fork server ask whether there is a GPU. Asking CUDA itself would lock the forked ranks out of it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
     os.environ.pop(name, None)
 torch.set_num_threads(1)

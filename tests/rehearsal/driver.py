@@ -76,6 +76,9 @@ def _build(parent):
         subprocess.run(
             [*compiler, "-shared", f"-Wl,-soname,{library.name}", written, generated, "-o", linked, "-ldl"], check=True
         )
+        link = Path(temporary, "libcuda.so")  # the name by which Triton links to it
+        link.symlink_to(library.name)
+        link.replace(library.with_name(link.name))
         linked.replace(library)
     return library
 
