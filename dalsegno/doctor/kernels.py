@@ -93,7 +93,9 @@ def check_float8(config: RunConfig) -> str:
     hidden_size = config.model.ffn_size
     with device:
         layers = nn.ModuleDict({"ffn": Linear(width, hidden_size, bias=False, std=0.0)})
-    weight = nn.Parameter(exact_in_float8(hidden_size, width))
+    # FSDP gathers weights in the run's precision. Under DDP they stay in float32.
+    weight_dtype = torch.float32 if config.parallelism.strategy == "ddp" else machine.dtype
+    weight = nn.Parameter(exact_in_float8(hidden_size, width).to(weight_dtype))
     layers["ffn"].weight = weight
     use_float8(layers, config.float8, device, config.parallelism.tensor_degree)
 
@@ -102,7 +104,9 @@ def check_float8(config: RunConfig) -> str:
     inputs = exact_in_float8(tokens, width)
     output_grad = exact_in_float8(tokens, hidden_size)
     name = config.float8 if device.type == "cuda" else f"emulated {config.float8}"
-    results = _compare(name, layers["ffn"], lambda x: F.linear(x, weight), inputs, output_grad, [weight], machine)
+    results = _compare(
+        name, layers["ffn"], lambda x: F.linear(x, weight.float()), inputs, output_grad, [weight], machine
+    )
     return _report({"float8": results}, tokens)
 
 

@@ -28,7 +28,7 @@ from llm.errors import Unavailable
 from llm.objectives import fused_loss
 from llm.stores import open_store
 from llm.stores.remote import RemoteStore
-from tests.harness import FORKS, command
+from tests.harness import FORKS, FSDP, command
 from tests.rehearsal import driver
 
 MOE = "model.moe={num_experts: 4, top_k: 2, hidden_size: 16}"
@@ -212,7 +212,7 @@ def test_experts_with_a_wrong_gradient(configure, monkeypatch, name):
 @pytest.mark.parametrize("scaling", ["tensorwise", "rowwise"])
 def test_float8_with_a_wrong_scale(configure, monkeypatch, scaling):
     linear = pytest.importorskip("torchao.float8.float8_linear").Float8Linear
-    config = configure(*FLOAT8_WIDTHS, f"float8={scaling}", "precision=amp_bf16")
+    config = configure(*FLOAT8_WIDTHS, FSDP, f"float8={scaling}", "precision=amp_bf16")
     assert scaling in assert_passes(FLOAT8, config)
     forward = linear.forward
     monkeypatch.setattr(linear, "forward", lambda self, x: 1.1 * forward(self, x))
