@@ -3,7 +3,6 @@ import shlex
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import memory
@@ -11,6 +10,7 @@ from dalsegno.config_file import load_config, recipes
 from dalsegno.planning import describe_cluster, plan
 from dalsegno.sizing import Sizing
 from llm.errors import UserError
+from llm.kernels.choice import Kernels
 from llm.model.transformer import Transformer
 from llm.parallel.plan import initialize
 from tests.harness import Launch, command
@@ -44,7 +44,8 @@ def test_flops_are_those_of_a_counted_pass(recipe):
     config = load_config(recipe, ["model.vocab_size=4096"])
     net = Transformer(config.model, 128, Sizing(config, False, torch.float32, False).net.role)
     initialize(net, 0)
-    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+    net.kernels = Kernels({"attention": "math"}, "eager")  # the counter has no formula for a CPU's flash attention
+    with FlopCounterMode(display=False) as counter:
         time = torch.rand(1) if net.role.cond_dim else None
         net(torch.randint(4096, (1, 128)), time=time, all_heads=True).sum().backward()
     assert plan(config, H100S, 0.4)["flops_per_token"] == pytest.approx(counter.get_total_flops() / 128, rel=0.03)
