@@ -1,7 +1,6 @@
 """Patches for the few places where a run depends on what the device computes. On the stand-in, that reads as zero."""
 
 import functools
-import itertools
 import math
 import os
 import types
@@ -85,9 +84,8 @@ def _give_experts_a_load():
 
 
 def _route_tokens_to_every_rank():
-    """Expert parallelism reads how many tokens travel. Each rank gets an equal share, and another total each time."""
+    """Expert parallelism reads how many tokens travel. Each rank gets an equal share, and another total each step."""
     exchange = experts._Exchange.__call__
-    surplus = itertools.count()
 
     @torch.compiler.disable
     def exchange_with_counts(self, x, weights, choices, *rest):
@@ -96,7 +94,7 @@ def _route_tokens_to_every_rank():
             share, remainder = divmod(choices.numel(), outgoing.numel())
             values.fill_(share)
             outgoing[0, 0] += remainder
-            incoming[0, 0] += next(surplus)
+            incoming[0, 0] += torch.initial_seed() % 61  # new in each step, and the same in a recomputation
             return values
 
         with mock.patch.object(experts._HostCopy, "wait", counts):
