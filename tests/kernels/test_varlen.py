@@ -48,10 +48,10 @@ def plain_varlen(q, k, v, query_boundaries, key_boundaries, max_queries, max_key
 
 
 def real_logits_and_gradients(net, inputs):
-    inputs = {key: value.to(net.device) if torch.is_tensor(value) else value for key, value in inputs.items()}
-    logits = net(tokens().to(net.device), **inputs)
+    on_device = {key: value.to(net.device) if torch.is_tensor(value) else value for key, value in inputs.items()}
+    logits = net(tokens().to(net.device), **on_device)
     if "lengths" in inputs:
-        logits = logits.cpu()[torch.arange(24) < inputs["lengths"].cpu()[:, None]]
+        logits = logits.cpu()[torch.arange(24) < inputs["lengths"][:, None]]
     gradients = torch.autograd.grad(logits.sin().mean(), list(net.parameters()))
     return [tensor.cpu() for tensor in (logits, *gradients)]
 

@@ -66,8 +66,13 @@ def test_float8(tmp_path, scaling):
 )
 def test_tensor_and_expert_parallelism(tmp_path, recipe, layout):
     step = rehearsed(tmp_path, recipe, f"parallelism.{layout}", ranks=8)["step 2"]
-    # FSDP alone makes three collectives a layer and microbatch at most, and these layouts add at least four.
-    assert step["collectives"] > (3 + 4) * 2 * step["microbatches"]
+    layer_passes = 2 * step["microbatches"]
+    if layout.startswith("expert"):
+        exchanges = sum(count for line, count in step["waits"].items() if "gradients.py" not in line)
+        assert exchanges == layer_passes
+    else:
+        # FSDP alone makes three collectives a layer and microbatch at most, and tensor parallelism adds eight.
+        assert step["collectives"] > 8 * layer_passes
 
 
 @needs_current_torch
