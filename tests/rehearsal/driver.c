@@ -386,7 +386,8 @@ int ncclReduceScatter(void) { return collective(); }
 int ncclBcast(void) { return collective(); }
 int ncclBroadcast(void) { return collective(); }
 
-/* An uneven all-to-all is a group of sends and receives. */
+/* An uneven all-to-all is a group of sends and receives, one pair for each rank. The first is enough to count it. */
+int ncclCommCount(void *communicator, int *ranks) { *ranks = 1; return OK; }
 int ncclSend(void) { group_has_sends = true; return OK; }
 
 int ncclGroupEnd(void) {
