@@ -10,7 +10,7 @@ from torch import Tensor
 
 from llm.checkpoint.manifest import Manifest
 from llm.checkpoint.saver import Saver, SmallFiles
-from llm.kernels.host_copy import finish_queued_work
+from llm.host_copy import finish_queued_work
 from llm.training.step import StepStatus
 
 

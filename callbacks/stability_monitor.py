@@ -8,7 +8,7 @@ from composer import Callback, Logger, State
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from llm.kernels.host_copy import HostCopy, finish_queued_work
+from llm.host_copy import HostCopy, finish_queued_work
 from llm.model.transformer import OutputLayer, Readout, Transformer
 from llm.parallel.gradients import local_squared_norm
 from llm.parallel.ranks import Ranks

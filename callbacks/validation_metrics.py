@@ -7,7 +7,7 @@ from composer import Callback, Logger, State
 from torch import Tensor
 
 from llm.eval.totals import LossTotals, batch_totals
-from llm.kernels.host_copy import finish_queued_work
+from llm.host_copy import finish_queued_work
 from llm.parallel.mesh import ParallelDims
 from llm.training.step import StepStatus
 

@@ -10,7 +10,7 @@ from composer import Callback, Logger, State
 from composer.utils import model_eval_mode
 
 from llm.batch import Batch, split_batch
-from llm.kernels.host_copy import HostCopy
+from llm.host_copy import HostCopy
 from llm.optim.averages import EvalWeights, WeightAverage
 from llm.parallel.ranks import Ranks
 from llm.training.composer_model import LanguageModel

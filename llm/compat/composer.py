@@ -13,7 +13,7 @@ import torch.distributed as dist
 from composer import Engine, Event, Trainer
 from composer.core import TrainerMode
 
-from llm.kernels.host_copy import HostCopy
+from llm.host_copy import HostCopy
 
 
 class HostCollectives(Protocol):

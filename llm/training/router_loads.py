@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from llm.kernels.host_copy import HostCopy
+from llm.host_copy import HostCopy
 from llm.model.feed_forwards.router import Router, Routing
 from llm.model.transformer import Transformer
 from llm.training.step import RoutingTotals

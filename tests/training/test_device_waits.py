@@ -17,14 +17,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from callbacks.step_timer import StepTimer
 from llm.compat import composer as composer_compat
-from llm.kernels.host_copy import HostCopy
+from llm.host_copy import HostCopy
 from llm.training.step import StepStatus
 from tests.harness import FSDP, assert_identical
 from tests.hooks import rank
 
 TORCH = str(Path(torch.__file__).parent) + "/"
 # The first holds only host tensors. The second is counted by `Waits._watch_host_copies`.
-NOT_WAITS = ("llm/parallel/ranks.py", "llm/kernels/host_copy.py")
+NOT_WAITS = ("llm/parallel/ranks.py", "llm/host_copy.py")
 
 
 class Transfers(TorchFunctionMode):
