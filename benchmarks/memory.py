@@ -121,7 +121,7 @@ def compare(config: RunConfig, world: int, fake: bool) -> dict[str, float]:
         parallelize(net, parallel_dims, dtype, compile=False)
         if not fake:
             init_weights(net, 0)
-        model = LanguageModel(net, objective, dtype, config.global_train_batch_size)
+        model = LanguageModel(net, objective, dtype)
         optimizer, peak = (
             build_optimizer(config.optimizer, net, parallel_dims),
             Peak([*net.parameters(), *net.buffers()]),

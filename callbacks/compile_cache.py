@@ -21,6 +21,8 @@ class CompileCache(Callback):
     torch checks each entry against the graph and the machine, so a stale cache costs only its download.
     """
 
+    state_key = "CompileCache"
+
     def __init__(self, store: Store, name: str, device: torch.device, reads: bool, writes: bool) -> None:
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
         self.key = re.sub(r"[^\w.+-]", "-", f"{name}-torch-{torch.__version__}-{hardware}.bin")

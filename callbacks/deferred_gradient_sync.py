@@ -8,6 +8,8 @@ from composer import Callback, Logger, State
 class DeferredGradientSync(Callback):
     """Turns FSDP's gradient sync off for all but the last microbatch. Until then each rank holds whole gradients."""
 
+    state_key = "DeferredSync"
+
     def __init__(self, net: Any) -> None:
         self.net = net
 

@@ -11,6 +11,8 @@ class GarbageCollection(Callback):
     All ranks then pause at the same step. Otherwise each would hold the others up at a different one.
     """
 
+    state_key = "GarbageCollection"
+
     def __init__(self, batch_interval: int) -> None:
         self.batch_interval = batch_interval
         self._has_disabled_gc = False

@@ -17,6 +17,8 @@ log = logging.getLogger("dalsegno")
 class Profiler(Callback):
     """Writes a Chrome trace to `traces/` in the run folder, for each rank and each step in `config.steps`."""
 
+    state_key = "Profiler"
+
     def __init__(self, config: ProfilerConfig, store: Store, rank: int) -> None:
         self.config = config
         self.store = store

@@ -24,6 +24,8 @@ class StabilityMonitor(Callback):
     of the update is known only after the optimizer has run.
     """
 
+    state_key = "Stability"
+
     def __init__(self, net: Transformer, batch_interval: int, status: StepStatus, ranks: Ranks) -> None:
         self.net = net
         self.batch_interval = batch_interval

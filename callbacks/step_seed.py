@@ -9,6 +9,8 @@ from llm.seeds import derive_seed
 class StepSeed(Callback):
     """Derives the seed from the run's seed, the step and the rank, so that a resumed run draws the same dropout."""
 
+    state_key = "StepSeed"
+
     def __init__(self, seed: int, rank: int) -> None:
         self.seed = seed
         self.rank = rank

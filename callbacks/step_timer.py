@@ -41,6 +41,8 @@ class StepTimer(Callback):
     the next step. No time is counted twice.
     """
 
+    state_key = "StepSplit"
+
     def __init__(
         self, net: Transformer, optimizer: torch.optim.Optimizer, parallel_dims: ParallelDims, status: StepStatus
     ) -> None:

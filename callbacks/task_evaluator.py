@@ -20,6 +20,8 @@ class TaskEvaluator(Callback):
     In a run with no validation set Composer never validates, and `is_due` says at which steps to score instead.
     """
 
+    state_key = "Tasks"
+
     def __init__(
         self,
         tasks: dict[str, MultipleChoiceTask],

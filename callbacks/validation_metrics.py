@@ -18,6 +18,8 @@ class ValidationMetrics(Callback):
     `byte_lengths` has the length in bytes of each token of the vocabulary.
     """
 
+    state_key = "Validation"
+
     def __init__(self, status: StepStatus, parallel_dims: ParallelDims, byte_lengths: Tensor) -> None:
         self.status = status
         self.parallel_dims = parallel_dims

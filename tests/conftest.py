@@ -43,6 +43,14 @@ def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("DALSEGNO_CACHE", str(tmp_path / "cache"))
 
 
+@pytest.fixture
+def one_rank_group():
+    """A process group of this process alone."""
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
 @pytest.fixture(scope="session")
 def documents():
     rng = random.Random(0)

@@ -10,6 +10,7 @@ from dalsegno.config.run import RunConfig
 from dalsegno.doctor.check import Failure, Skipped
 from dalsegno.planning.machine import Machine, configure_machine
 from dalsegno.training.kernel_choice import check_kernels
+from dalsegno.training.kernel_trials import KernelWorkload
 from llm.errors import RunError
 from llm.kernels.float8 import use_float8
 from llm.kernels.race import KernelResult, race
@@ -31,7 +32,8 @@ def check_attention_and_loss(config: RunConfig) -> str:
     vocab_size = config.model.vocab_size or (_GPU_VOCAB_SIZE if gpu else _CPU_VOCAB_SIZE)
     model = config.model.model_copy(update={"vocab_size": vocab_size})
     config = config.model_copy(update={"model": model, "max_seq_len": _tokens(config, machine)})
-    results = check_kernels(config, machine, rows=2 if gpu else 1)
+    workload = KernelWorkload.from_config(config, machine, microbatch_size=2 if gpu else 1)
+    results = check_kernels(workload)
     for kind, own in results.items():
         working = [result.name for result in own if not result.fault]
         if working and len(working) < len(own):

@@ -36,7 +36,7 @@ class CallbackStates:
 
     def add_built_in(self, callbacks: Iterable[Any]) -> None:
         for callback in callbacks:
-            self._add(getattr(callback, "state_key", type(callback).__name__), callback)
+            self._add(callback.state_key, callback)
             if isinstance(callback, Update) and callback.loss_scaler is not None:
                 self._add(callback.loss_scaler.state_key, callback.loss_scaler)
 

@@ -1,14 +1,13 @@
-"""Choose the kernels for attention and the loss. Where two could serve, a race at start-up decides."""
+"""Choose the kernels for attention and the loss. Where two could serve, they are checked and timed at start-up."""
 
 import importlib.util
 import logging
-from typing import Any
+from typing import cast
 
 import torch
 
-from dalsegno.config.run import RunConfig
-from dalsegno.planning.machine import Machine
-from dalsegno.training.kernel_trials import race_attention, race_loss
+from dalsegno.training.kernel_trials import KernelWorkload, race_attention, race_loss
+from llm.config.model import ModelConfig
 from llm.errors import UserError
 from llm.kernels.choice import Kernels, LossKernel
 from llm.kernels.race import KernelResult
@@ -17,36 +16,51 @@ from llm.model.mixers.masks import can_use_flex, can_use_varlen
 log = logging.getLogger("dalsegno")
 
 
-def choose_kernels(config: RunConfig, machine: Machine, rows: int) -> Kernels:
-    """The kernels for microbatches of `rows` sequences. The config's vocabulary size must be set."""
+def choose_kernels(workload: KernelWorkload) -> Kernels:
+    """The fastest correct kernels: one for each kind of attention layer, and one for the loss."""
     attention = {}
-    for kind in _attention_kinds(config):
-        names = attention_candidates(config, machine, kind)
-        if names == ["flex"] and config.attention_kernel != "flex":
-            attention[kind] = "flex"  # it has no rival, and a check would compile it twice
-        elif names:
-            results = race_attention(config, machine, rows, kind, names)
-            if winner := _winner("attention_kernel", config.attention_kernel, results, config.deterministic):
-                attention[kind] = winner
+    for kind in _attention_kinds(workload.model):
+        kernel = _choose_attention_kernel(workload, kind)
+        if kernel is not None:
+            attention[kind] = kernel
+    loss = _choose_loss_kernel(workload)
 
-    candidates = loss_candidates(config, machine)
-    loss: Any = candidates[0]
-    if "triton" in candidates:
-        results = race_loss(config, machine, rows, candidates)
-        loss = _winner("loss_kernel", config.loss_kernel, results, config.deterministic) or "eager"
-    if machine.device.type == "cuda":
+    device = workload.machine.device
+    if device.type == "cuda":
+        # The trials' memory is not the run's.
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(machine.device)
+        torch.cuda.reset_peak_memory_stats(device)
     return Kernels(attention, loss)
 
 
-def check_kernels(config: RunConfig, machine: Machine, rows: int) -> dict[str, list[KernelResult]]:
-    """Check every kernel that the run could choose against its plain version, by what it computes."""
+def _choose_attention_kernel(workload: KernelWorkload, kind: str) -> str | None:
+    """With None, the choice is left to torch."""
+    candidates = attention_candidates(workload, kind)
+    if not candidates:
+        return None
+    if candidates == ["flex"] and workload.attention_kernel != "flex":
+        return "flex"  # it has no rival, and a check would compile it twice
+    results = race_attention(workload, kind, candidates)
+    return _fastest_correct("attention_kernel", workload.attention_kernel, results, workload.deterministic)
+
+
+def _choose_loss_kernel(workload: KernelWorkload) -> LossKernel:
+    candidates = loss_candidates(workload)
+    if "triton" not in candidates:
+        return candidates[0]
+    results = race_loss(workload, candidates)
+    fastest = _fastest_correct("loss_kernel", workload.loss_kernel, results, workload.deterministic)
+    return cast(LossKernel, fastest or "eager")
+
+
+def check_kernels(workload: KernelWorkload) -> dict[str, list[KernelResult]]:
+    """Check every kernel that the run could choose against its plain version. The keys say what each computes."""
     results = {}
-    for kind in _attention_kinds(config):
-        if names := attention_candidates(config, machine, kind):
-            results[kind] = race_attention(config, machine, rows, kind, names)
-    results["loss"] = race_loss(config, machine, rows, loss_candidates(config, machine))
+    for kind in _attention_kinds(workload.model):
+        candidates = attention_candidates(workload, kind)
+        if candidates:
+            results[kind] = race_attention(workload, kind, candidates)
+    results["loss"] = race_loss(workload, loss_candidates(workload))
     return results
 
 
@@ -59,64 +73,69 @@ def describe_kernels(kernels: Kernels) -> list[str]:
     return phrases
 
 
-def attention_candidates(config: RunConfig, machine: Machine, kind: str) -> list[str]:
+def attention_candidates(workload: KernelWorkload, kind: str) -> list[str]:
     """The kernels that may serve this kind of attention layer. With none, the choice is left to torch.
 
     A kernel named in the config is the only candidate, unless the layer has a mask that it does not take.
     """
-    model = config.model
-    wanted = config.attention_kernel
-    gpu = machine.device.type == "cuda"
+    model = workload.model
+    machine = workload.machine
+    requested = workload.attention_kernel
+    is_gpu = machine.device.type == "cuda"
     half_precision = machine.precision != "fp32"
-    flex = can_use_flex(model, machine.device, training=True)
-    if wanted == "flex" and not flex:
+    flex_is_usable = can_use_flex(model, machine.device, training=True)
+    if requested == "flex" and not flex_is_usable:
         raise UserError("attention_kernel: flex needs a GPU, heads of 16 channels or more, and no attention dropout.")
-    if wanted in ("flex", "math"):
-        return [wanted]
+    if requested in ("flex", "math"):
+        return [requested]
 
-    has_window = kind == "window" and model.window_size < config.max_seq_len - 1
+    has_window = kind == "window" and model.window_size < workload.seq_len - 1
     changes_scores = model.positions == "alibi" or model.attention_soft_cap is not None
-    if has_window or changes_scores or config.data.document_masking:
-        names = ["flex"] if flex else []
+    if has_window or changes_scores or workload.document_masking:
+        names = ["flex"] if flex_is_usable else []
         if half_precision and can_use_varlen(model, machine.device, training=True):
             names.insert(0, "flash")
-    elif wanted == "auto":
-        names = ["flash", "cudnn"] if gpu and half_precision and not config.deterministic else []
-    elif wanted == "flash" and model.attention_dropout and not gpu:
+    elif requested == "auto":
+        names = ["flash", "cudnn"] if is_gpu and half_precision and not workload.deterministic else []
+    elif requested == "flash" and model.attention_dropout and not is_gpu:
         names = []  # a CPU's flash attention has no dropout
     else:
-        names = [wanted]
+        names = [requested]
 
-    if wanted in names:
-        return [wanted]
-    if wanted != "auto":
-        log.warning(f"attention_kernel: {wanted} cannot take the mask or dropout of the `{kind}` layers here.")
+    if requested in names:
+        return [requested]
+    if requested != "auto":
+        log.warning(f"attention_kernel: {requested} cannot take the mask or dropout of the `{kind}` layers here.")
     return names
 
 
-def loss_candidates(config: RunConfig, machine: Machine) -> list[LossKernel]:
-    in_torch: LossKernel = "compiled" if machine.compile else "eager"
+def loss_candidates(workload: KernelWorkload) -> list[LossKernel]:
+    """The kernels that may compute the loss, the preferred one first."""
+    machine = workload.machine
+    torch_kernel: LossKernel = "compiled" if machine.compile else "eager"
     has_triton = machine.device.type == "cuda" and importlib.util.find_spec("triton") is not None
-    if config.loss_kernel == "triton":
+    if workload.loss_kernel == "triton":
         if not has_triton:
             raise UserError("loss_kernel: triton needs a GPU and Triton. Set it to auto.")
         return ["triton"]
-    if config.loss_kernel == "auto" and has_triton and config.parallelism.tensor_degree == 1:
-        return ["triton", in_torch]
-    return [in_torch]
+    if workload.loss_kernel == "auto" and has_triton and workload.tensor_degree == 1:
+        return ["triton", torch_kernel]
+    return [torch_kernel]
 
 
-def _attention_kinds(config: RunConfig) -> list[str]:
-    return [kind for kind in ("attention", "window") if kind in config.model.mixers]
+def _attention_kinds(model: ModelConfig) -> list[str]:
+    return [kind for kind in ("attention", "window") if kind in model.mixers]
 
 
-def _winner(key: str, wanted: str, results: list[KernelResult], deterministic: bool) -> str | None:
+def _fastest_correct(config_key: str, requested: str, results: list[KernelResult], deterministic: bool) -> str | None:
     """The fastest kernel without a fault. A deterministic run takes the first, since times differ between launches."""
     for result in results:
-        if result.fault and result.name == wanted:
-            raise UserError(f"{key}: {result.name} {result.fault} on this device, shape and precision. Set it to auto.")
+        if result.fault and result.name == requested:
+            raise UserError(
+                f"{config_key}: {result.name} {result.fault} on this device, shape and precision. Set it to auto."
+            )
         if result.fault:
-            log.warning(f"{key}: {result.name} {result.fault}, so it is not used.")
+            log.warning(f"{config_key}: {result.name} {result.fault}, so it is not used.")
     times = {result.name: result.seconds for result in results if result.seconds is not None}
     if deterministic:
         return next(iter(times), None)

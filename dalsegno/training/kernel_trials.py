@@ -1,8 +1,10 @@
-"""Forward and backward passes for the kernel race, called as a training step calls them."""
+"""Forward and backward passes that check and time each candidate kernel, called as a training step calls them."""
 
 import copy
 import functools
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from dalsegno.config.run import RunConfig
 from dalsegno.planning.machine import Machine
+from llm.config.model import ModelConfig
 from llm.kernels.choice import LossKernel
 from llm.kernels.race import KernelResult, race
 from llm.model.context import Context, token_positions
@@ -24,24 +27,55 @@ _DOCUMENTS_PER_SEQUENCE = 4
 _COMPARED_TOKENS = 2048
 
 
-def race_attention(
-    config: RunConfig, machine: Machine, rows: int, kind: str, names: Sequence[str]
-) -> list[KernelResult]:
+@dataclass(frozen=True)
+class KernelWorkload:
+    """The shapes, masks and settings of a run that decide which kernels can serve it, and which is fastest."""
+
+    model: ModelConfig  # with `vocab_size` set
+    machine: Machine
+    microbatch_size: int
+    seq_len: int
+    causal: bool
+    document_masking: bool
+    z_loss: float
+    tensor_degree: int
+    attention_kernel: str  # as configured: a kernel's name, or `auto`
+    loss_kernel: str
+    deterministic: bool
+
+    @classmethod
+    def from_config(cls, config: RunConfig, machine: Machine, microbatch_size: int) -> "KernelWorkload":
+        return cls(
+            model=config.model,
+            machine=machine,
+            microbatch_size=microbatch_size,
+            seq_len=config.max_seq_len,
+            causal=config.objective.name != "flow_matching",
+            document_masking=config.data.document_masking,
+            z_loss=getattr(config.objective, "z_loss", 0.0),
+            tensor_degree=config.parallelism.tensor_degree,
+            attention_kernel=config.attention_kernel,
+            loss_kernel=config.loss_kernel,
+            deterministic=config.deterministic,
+        )
+
+
+def race_attention(workload: KernelWorkload, kind: str, names: Sequence[str]) -> list[KernelResult]:
     """Run one attention layer of this kind with each kernel: compiled if the run is, on its shape and mask.
 
     The plain version is the same layer in float32, with a dense mask and no fused attention kernel.
     """
+    machine = workload.machine
     device = machine.device
     generator = torch.Generator(device).manual_seed(0)
-    degree = config.parallelism.tensor_degree
-    own_heads = {"n_heads": config.model.n_heads // degree, "n_kv_heads": config.model.kv_heads // degree}
-    model = config.model.model_copy(update=own_heads | {"head_dim": config.model.head_size})
-    causal = config.objective.name != "flow_matching"
-    length = config.max_seq_len
+    model = _with_local_heads(workload.model, workload.tensor_degree)
+    causal = workload.causal
+    batch_size = workload.microbatch_size
+    seq_len = workload.seq_len
 
     with torch.device("meta"):
         layer = Attention(model, model.mixers.index(kind), causal)
-    layer.to_empty(device=device).eval().requires_grad_(False)  # without dropout, which no two kernels draw alike
+    layer.to_empty(device=device).eval().requires_grad_(False)  # without dropout, whose masks differ between kernels
     for parameter in layer.parameters():
         if parameter.ndim == 1:
             parameter.fill_(1.0)
@@ -52,21 +86,23 @@ def race_attention(
     forward = torch.compile(layer.forward, dynamic=False) if machine.compile else layer.forward
 
     # Causal tokens do not depend on later ones, so the start of a sequence can be checked by itself.
-    compared = min(length, _COMPARED_TOKENS + (layer.window or 0)) if causal else length
-    inputs = torch.randn(rows, length, model.d_model, generator=generator, device=device, dtype=machine.dtype)
+    compared_len = seq_len
+    if causal:
+        compared_len = min(seq_len, _COMPARED_TOKENS + (layer.window or 0))
+    inputs = torch.randn(batch_size, seq_len, model.d_model, generator=generator, device=device, dtype=machine.dtype)
     output_grad = torch.zeros_like(inputs)
-    output_grad[0, :compared].normal_(generator=generator)
+    output_grad[0, :compared_len].normal_(generator=generator)
     documents = None
-    if config.data.document_masking:
-        documents = torch.randint(_DOCUMENTS_PER_SEQUENCE, (rows, length), generator=generator, device=device)
+    if workload.document_masking:
+        documents = torch.randint(_DOCUMENTS_PER_SEQUENCE, (batch_size, seq_len), generator=generator, device=device)
         documents = documents.sort(dim=1).values
 
     def context_for(x: Tensor, kernel: str) -> Context:
         tokens = x[..., 0]
-        own_documents = None if documents is None else documents[: x.shape[0], : x.shape[1]]
-        spec = MaskSpec(causal, layer.window, own_documents, None, _DOCUMENTS_PER_SEQUENCE)
+        x_documents = None if documents is None else documents[: x.shape[0], : x.shape[1]]
+        spec = MaskSpec(causal, layer.window, x_documents, None, _DOCUMENTS_PER_SEQUENCE)
         mask = build_mask(model, tokens, 0, spec, kernel, training=True)
-        positions = token_positions(tokens, 0, own_documents)
+        positions = token_positions(tokens, 0, x_documents)
         rope = rope_tables(positions, model.head_size, model.rope_theta) if model.positions == "rope" else None
         return Context({kind: mask}, rope)
 
@@ -75,35 +111,48 @@ def race_attention(
         with torch.autocast(device.type, machine.dtype, enabled=machine.dtype != torch.float32):
             y = forward(x, context_for(x, kernel), None)
         x_grad = torch.autograd.grad(y, [x, *layer.parameters()], output_grad)[0]
-        return [y.detach()[:1, :compared], x_grad[:1, :compared]]
+        return [y.detach()[:1, :compared_len], x_grad[:1, :compared_len]]
 
     def run_plain() -> list[Tensor]:
-        x = inputs[:1, :compared].float().requires_grad_()
+        x = inputs[:1, :compared_len].float().requires_grad_()
         y = plain_layer(x, context_for(x, "math"), None)
-        return [y.detach(), *torch.autograd.grad(y, x, output_grad[:1, :compared].float())]
+        return [y.detach(), *torch.autograd.grad(y, x, output_grad[:1, :compared_len].float())]
 
     return race({name: functools.partial(run, name) for name in names}, run_plain, device)
 
 
-def race_loss(config: RunConfig, machine: Machine, rows: int, names: Sequence[LossKernel]) -> list[KernelResult]:
+def _with_local_heads(model: ModelConfig, tensor_degree: int) -> ModelConfig:
+    """The config of the attention heads that one tensor-parallel rank computes."""
+    local_heads = {
+        "n_heads": model.n_heads // tensor_degree,
+        "n_kv_heads": model.kv_heads // tensor_degree,
+        "head_dim": model.head_size,
+    }
+    return model.model_copy(update=local_heads)
+
+
+def race_loss(workload: KernelWorkload, names: Sequence[LossKernel]) -> list[KernelResult]:
     """Run the output projection and loss with each kernel, on up to two of a microbatch's chunks.
 
     The plain version is torch's cross-entropy in float32.
     """
+    machine = workload.machine
     device = machine.device
     generator = torch.Generator(device).manual_seed(0)
-    model = config.model
+    model = workload.model
     vocab_size = model.vocab_size or 0
-    padded_size = vocab_size + -vocab_size % model.pad_vocab_to
-    tokens = min(rows * config.max_seq_len, 2 * tokens_per_chunk(padded_size, device.type == "cuda"))
-    z_loss = getattr(config.objective, "z_loss", 0.0)
+    padded_size = math.ceil(vocab_size / model.pad_vocab_to) * model.pad_vocab_to
+    chunk_size = tokens_per_chunk(padded_size, device.type == "cuda")
+    num_tokens = min(workload.microbatch_size * workload.seq_len, 2 * chunk_size)
+    z_loss = workload.z_loss
 
-    hidden = torch.randn(tokens, model.d_model, generator=generator, device=device, dtype=machine.dtype)
+    hidden = torch.randn(num_tokens, model.d_model, generator=generator, device=device, dtype=machine.dtype)
     weight = torch.randn(padded_size, model.d_model, generator=generator, device=device) * model.d_model**-0.5
     # The scored tokens are spread over all chunks.
-    scored = slice(None, None, -(-tokens // _COMPARED_TOKENS))
-    targets = torch.full((tokens,), IGNORE_INDEX, device=device)
-    targets[scored] = torch.randint(vocab_size, (tokens,), generator=generator, device=device)[scored]
+    stride = math.ceil(num_tokens / _COMPARED_TOKENS)
+    scored = slice(None, None, stride)
+    targets = torch.full((num_tokens,), IGNORE_INDEX, device=device)
+    targets[scored] = torch.randint(vocab_size, (num_tokens,), generator=generator, device=device)[scored]
     weight.requires_grad_()
 
     def run(kernel: LossKernel) -> list[Tensor]:

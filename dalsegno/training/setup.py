@@ -12,6 +12,7 @@ from dalsegno.config.run import RunConfig
 from dalsegno.planning.machine import Machine, configure_machine
 from dalsegno.planning.sizing import MemoryEstimator
 from dalsegno.training.kernel_choice import choose_kernels
+from dalsegno.training.kernel_trials import KernelWorkload
 from dalsegno.training.loaders import Data, build_loaders, open_datasets, open_sources, with_vocab_size
 from llm.config.base import seconds
 from llm.data.stream.loader import measure_steps
@@ -58,7 +59,7 @@ class Setup:
             use_float8(net, config.float8, self.parallel_dims.device, config.parallelism.tensor_degree)
         net.kernels = self.kernels
         parallelize(net, self.parallel_dims, self.machine.dtype, self.machine.compile)
-        return LanguageModel(net, self.objective, self.machine.dtype, self.schedule.at(0).global_batch_size)
+        return LanguageModel(net, self.objective, self.machine.dtype)
 
     def with_stored_microbatch_size(self, stored_state: dict[str, Any] | None) -> "Setup":
         """Under `auto`, keep a checkpoint's microbatch size as long as it fits. Another would round differently."""
@@ -114,7 +115,8 @@ def build_setup(config: RunConfig) -> Setup:
 
     local_peak_flops, peak_flops_origin = peak_flops(machine.device, machine.dtype)
     microbatch_size = _choose_microbatch_size(config, machine, parallel_dims)
-    kernels = ranks.on_rank_zero(lambda: choose_kernels(config, machine, microbatch_size))
+    workload = KernelWorkload.from_config(config, machine, microbatch_size)
+    kernels = ranks.on_rank_zero(lambda: choose_kernels(workload))
     return Setup(
         config=config,
         machine=machine,

@@ -14,12 +14,11 @@ from llm.objectives.base import LossOutput, Objective
 class LanguageModel(ComposerModel):
     """A network with its objective. The objective computes the loss in `forward`, and `loss` only rescales it."""
 
-    def __init__(self, net: Transformer, objective: Objective, dtype: torch.dtype, global_batch_size: int) -> None:
+    def __init__(self, net: Transformer, objective: Objective, dtype: torch.dtype) -> None:
         super().__init__()
         self.net = net
         self.objective = objective
         self.dtype = dtype
-        self.global_batch_size = global_batch_size
 
     def autocast(self, device: torch.device) -> torch.autocast:
         """The run's mixed-precision context. Composer's own does nothing on a CPU."""
@@ -35,7 +34,9 @@ class LanguageModel(ComposerModel):
         Composer weights each microbatch by its share of the sequences, and gradients are averaged over the ranks.
         The objective has already divided each term by its global count, so this undoes both.
         """
-        scale = self.global_batch_size / len(batch["input_ids"])
+        start, end = batch["span"]
+        global_batch_size = end - start  # this step's, which the loader took from the schedule
+        scale = global_batch_size / len(batch["input_ids"])
         losses = {"total": outputs.loss * scale}
         for name, term in outputs.terms.items():
             losses[name] = term.detach() * scale

@@ -7,6 +7,7 @@ import torch
 from dalsegno.config.load import load_config
 from dalsegno.planning.machine import Machine
 from dalsegno.training import kernel_choice
+from dalsegno.training.kernel_trials import KernelWorkload
 from llm.errors import UserError
 from llm.kernels.race import KernelResult, race
 from llm.model.mixers import masks
@@ -36,7 +37,7 @@ def test_a_wrong_or_crashing_kernel_gets_a_fault_and_no_time():
 @pytest.mark.parametrize("recipe", ["tiny", "tiny-flow"])
 def test_the_trials_pass_a_right_kernel_and_fail_one_that_gets_the_mask_wrong(recipe):
     config = load_config(recipe, [*SMALL, "attention_kernel=flash"])
-    results = kernel_choice.check_kernels(config, CPU, rows=2)
+    results = kernel_choice.check_kernels(KernelWorkload.from_config(config, CPU, 2))
     assert {kind: [result.fault for result in own] for kind, own in results.items()} == {
         "attention": [None],
         "loss": [None],
@@ -50,7 +51,7 @@ def test_the_trials_pass_a_right_kernel_and_fail_one_that_gets_the_mask_wrong(re
         mock.patch("torch.nn.functional.scaled_dot_product_attention", wrong_in_flash),
         pytest.raises(UserError, match="attention_kernel: flash disagrees"),
     ):
-        kernel_choice.choose_kernels(config, CPU, rows=2)
+        kernel_choice.choose_kernels(KernelWorkload.from_config(config, CPU, 2))
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,8 @@ def test_the_trials_pass_a_right_kernel_and_fail_one_that_gets_the_mask_wrong(re
 )
 def test_the_kernels_that_compete_on_a_gpu(overrides, has_varlen, expected, monkeypatch):
     monkeypatch.setattr(masks, "has_varlen", lambda device: has_varlen)
-    assert kernel_choice.attention_candidates(load_config("1b", overrides), GPU, "attention") == expected
+    workload = KernelWorkload.from_config(load_config("1b", overrides), GPU, 2)
+    assert kernel_choice.attention_candidates(workload, "attention") == expected
 
 
 def test_the_fastest_sound_kernel_wins_and_a_faulty_one_is_reported(monkeypatch, caplog):
@@ -77,8 +79,9 @@ def test_the_fastest_sound_kernel_wins_and_a_faulty_one_is_reported(monkeypatch,
     ]
     monkeypatch.setattr(kernel_choice, "attention_candidates", lambda *_: [result.name for result in results])
     monkeypatch.setattr(kernel_choice, "race_attention", lambda *_: results)
+    workload = KernelWorkload.from_config(load_config("tiny", SMALL), CPU, 2)
     with caplog.at_level(logging.WARNING, "dalsegno"):
-        assert kernel_choice.choose_kernels(load_config("tiny", SMALL), CPU, 2).attention == {"attention": "cudnn"}
+        assert kernel_choice.choose_kernels(workload).attention == {"attention": "cudnn"}
     assert "flex does not run, so it is not used" in caplog.text
-    repeatable = load_config("tiny", [*SMALL, "deterministic=true"])
-    assert kernel_choice.choose_kernels(repeatable, CPU, 2).attention == {"attention": "flash"}
+    repeatable = KernelWorkload.from_config(load_config("tiny", [*SMALL, "deterministic=true"]), CPU, 2)
+    assert kernel_choice.choose_kernels(repeatable).attention == {"attention": "flash"}
