@@ -7,11 +7,17 @@ if TYPE_CHECKING:
     from dalsegno.config.load import load_config
     from dalsegno.models.loaded import load_model
     from dalsegno.training.api import build_trainer
+    from llm.batch import Batch
     from llm.errors import RunError, UserError
+    from llm.objectives.causal import CausalObjective
 
 __version__ = "0.1.0"
-__all__ = ["RunError", "UserError", "build_trainer", "load_config", "load_model"]
+__all__ = ["Batch", "CausalObjective", "RunError", "UserError", "build_trainer", "load_config", "load_model"]
 _MODULES = {
+    "Batch": "llm.batch",
+    "CausalObjective": "llm.objectives.causal",
+    "RunError": "llm.errors",
+    "UserError": "llm.errors",
     "build_trainer": "dalsegno.training.api",
     "load_config": "dalsegno.config.load",
     "load_model": "dalsegno.models.loaded",

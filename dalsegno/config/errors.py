@@ -94,7 +94,7 @@ def _explain(detail: Mapping[str, Any], location: Location) -> Mistakes:
     if error_type == "extra_forbidden":
         return {path: _explain_unknown_key(location)}
     if error_type == "union_tag_invalid":
-        return {f"{path}.name": _explain_wrong_choice(context["tag"], context["expected_tags"])}
+        return {f"{path}.name": _explain_wrong_name(context["tag"], context["expected_tags"])}
     if error_type == "literal_error":
         return {path: _explain_wrong_choice(value, context["expected"])}
     if error_type == "too_short" and value:
@@ -144,8 +144,13 @@ def _explain_unknown_key(location: Location) -> str:
     for section in _locate(location.keys).sections:
         if key in section.model_fields:
             kinds_with_the_key += names_of(section)
+    parent = location.path.rpartition(".")[0]
+    if [names_of(section) for section in location.sections] == [("custom",)]:
+        keys = [name for name in location.sections[0].model_fields if name != "name"]
+        return f"unknown key; the keys here are {', '.join(keys)}, and your class's own settings go in {parent}.args"
+    if kinds_with_the_key == ["custom"]:
+        return f"unknown key here; it is for a class of your own, which takes {parent}.target and no {parent}.name"
     if kinds_with_the_key:
-        parent = location.path.rpartition(".")[0]
         return f"unknown key here; it goes with {parent}.name: {' or '.join(kinds_with_the_key)}"
 
     key = "lr" if key == "learning_rate" else key.lower()
@@ -160,6 +165,16 @@ def _explain_unknown_key(location: Location) -> str:
     if suggestions:
         return f"unknown key; did you mean {suggestions[0]}?"
     return f"unknown key; the keys here are {', '.join(siblings)}"
+
+
+def _explain_wrong_name(name: object, expected: str) -> str:
+    """Users do not write `name: custom`: it follows from a `target`."""
+    if "'custom'" not in expected:
+        return _explain_wrong_choice(name, expected)
+    message = _explain_wrong_choice(name, expected.replace("'custom'", ""))
+    if message.endswith("?"):
+        return message
+    return f"{message}; for another class, set target in place of name"
 
 
 def _explain_wrong_choice(value: object, expected: str) -> str:

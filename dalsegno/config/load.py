@@ -14,6 +14,7 @@ from dalsegno.config.errors import REQUIRED, Mistakes, config_error, validate
 from dalsegno.config.inheritance import inherit_architecture, inherits_architecture
 from dalsegno.config.run import RunConfig
 from dalsegno.config.schema import names_of, sections_in
+from llm.config.custom import class_name_of
 from llm.errors import UserError
 from llm.text import decode_text
 
@@ -42,8 +43,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
 
     tree = OmegaConf.create(settings)
     mistakes: Mistakes = {}
-    # A new `name` drops settings of the old kind, so it goes first and cannot drop another override.
-    for override in sorted(overrides, key=lambda text: not text.partition("=")[0].endswith(".name")):
+    for override in _kinds_first(overrides):
         _apply_override(tree, override, mistakes)
     values = _resolve(tree, "", mistakes)
     values.pop("variables", None)
@@ -118,10 +118,10 @@ def _merge(base: Settings, variant: Settings) -> Settings:
 
 
 def _names_another_class(section: Settings, inherited: Settings) -> bool:
-    """Whether a `target` comes or goes, so that the inherited settings were meant for another class."""
+    """Whether a user's class comes, goes or changes, so that the inherited settings were meant for another."""
     if "target" in section:
-        return bool(section["target"] != inherited.get("target"))
-    return "target" in inherited and "name" in section
+        return class_name_of(str(section["target"])) != class_name_of(str(inherited.get("target", "")))
+    return "target" in inherited and section.get("name", "custom") != "custom"
 
 
 def _warn_of_a_shared_run_folder(path: Path, settings: Settings, overridden_keys: Sequence[str]) -> None:
@@ -133,6 +133,30 @@ def _warn_of_a_shared_run_folder(path: Path, settings: Settings, overridden_keys
         log.warning(f"{path} inherits {deciding_key}: {settings[deciding_key]}, so it shares its base's run folder.")
 
 
+def _chooses_a_kind(key: str) -> bool:
+    """Whether the key is the `name` or `target` of a top-level section, such as `optimizer.name`."""
+    _, _, setting = key.partition(".")
+    return setting in ("name", "target")
+
+
+def _kinds_first(overrides: Sequence[str]) -> list[str]:
+    """Move each new `name` or `target` forward, so that it drops the file's settings and not another override.
+
+    It stays behind an override that replaces its whole section or chooses its kind, which would otherwise undo it.
+    """
+    ordered: list[str] = []
+    for override in overrides:
+        key, _, _ = override.partition("=")
+        position = len(ordered)
+        if _chooses_a_kind(key):
+            section, _, _ = key.partition(".")
+            barriers = (f"{section}=", f"{section}.name=", f"{section}.target=")
+            while position > 0 and not ordered[position - 1].startswith(barriers):
+                position -= 1
+        ordered.insert(position, override)
+    return ordered
+
+
 def _apply_override(tree: DictConfig, override: str, mistakes: Mistakes) -> None:
     key, equals, text = override.partition("=")
     if not equals or not re.fullmatch(r"\w[\w.\[\]+-]*", key):
@@ -140,11 +164,26 @@ def _apply_override(tree: DictConfig, override: str, mistakes: Mistakes) -> None
         return
     try:
         parsed = cast(Settings, OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])))
-        if key.count(".") == 1 and key.endswith(".name"):
-            _drop_settings_of_other_kinds(tree, key.removesuffix(".name"), parsed["value"])
+        if _chooses_a_kind(key):
+            _drop_settings_of_the_old_kind(tree, key, parsed["value"])
         OmegaConf.update(tree, key, parsed["value"], merge=False)
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
         mistakes[key] = f"cannot be set to {text!r}: {str(error).splitlines()[0]}"
+
+
+def _drop_settings_of_the_old_kind(tree: DictConfig, override_key: str, value: object) -> None:
+    """Before a section's `name` or `target` is overridden, drop the settings that `extends` would drop too."""
+    key, _, setting = override_key.partition(".")
+    if key not in RunConfig.model_fields or not isinstance(tree.get(key), DictConfig):
+        return
+    takes_a_target = any("target" in kind.model_fields for kind in sections_in(RunConfig.model_fields[key].annotation))
+    old_section = cast(Settings, OmegaConf.to_container(tree[key]))
+    if takes_a_target and _names_another_class({setting: value}, old_section):
+        if old_section:
+            log.info(f"The settings of {key} ({', '.join(old_section)}) were not meant for {value}, and are left out.")
+        tree[key] = {}
+    elif setting == "name":
+        _drop_settings_of_other_kinds(tree, key, value)
 
 
 def _drop_settings_of_other_kinds(settings: Settings | DictConfig, key: str, name: object) -> None:

@@ -59,7 +59,9 @@ def _heading(path: str, section: SectionClass) -> str:
     if not path:
         return "## Top level"
     heading = f"## `{path}`"
-    if names_of(section):
+    if names_of(section) == ("custom",):
+        heading += " with a `target`"
+    elif names_of(section):
         heading += " with " + " or ".join(f"`name: {name}`" for name in names_of(section))
     return heading
 

@@ -58,6 +58,24 @@ class OptimizerState:
             self._initial_groups = [_fingerprints(_group_values(group)) for group in optimizer.param_groups]
             self._initial_attributes = _fingerprints(_attributes(optimizer))
 
+    def replace_optimizer(self, optimizer: Optimizer) -> None:
+        """Follow another new instance of the optimizer from now on. Neither may have taken a step."""
+        self.keep_differences_from(OptimizerState(self.net, optimizer))
+        self.optimizer = optimizer
+
+    def keep_differences_from(self, other: "OptimizerState") -> None:
+        """Treat as state whatever the constructor set differently in another instance, such as a copy of the weights.
+
+        A resumed run could not get such a value back by calling the constructor again.
+        """
+        if self.is_built_in:
+            return
+        learning_rates = [group.get("lr") for group in self.optimizer.param_groups]
+        if learning_rates != [group.get("lr") for group in other.optimizer.param_groups]:
+            raise self.refusal("its constructor does not always make the same groups and learning rates.")
+        self._initial_attributes = _common_items(self._initial_attributes, other._initial_attributes)
+        self._initial_groups = list(map(_common_items, self._initial_groups, other._initial_groups))
+
     def tensors(self) -> dict[str, Tensor]:
         """The state's tensors, by their names in a checkpoint."""
         if self.is_built_in:
@@ -188,6 +206,10 @@ def _attributes(optimizer: Optimizer) -> dict[str, Any]:
 
 def _fingerprints(values: dict[str, Any]) -> dict[str, Any]:
     return {key: fingerprint(value) for key, value in values.items()}
+
+
+def _common_items(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in first.items() if key in second and second[key] == value}
 
 
 def _encode_changes(encoder: ValueEncoder, values: dict[str, Any], initial: dict[str, Any], path: str) -> dict:

@@ -29,14 +29,21 @@ def check_optimizer_state(
     state = OptimizerState(net, optimizer)
     if state.is_built_in:
         return state
-    for name, parameter in net.named_parameters():
-        _fill_randomly(parameter, name)
+    fill_with_random_weights(net, "trial")
     trial = OptimizerState(net, build_another())
+    ranks.on_every_rank(lambda: state.keep_differences_from(trial))
+    trial.keep_differences_from(state)
     ranks.on_every_rank(lambda: _take_trial_steps(net, trial.optimizer))
     _check_same_on_all_ranks(trial, ranks.on_every_rank(lambda: _replicated_values(trial)))
     _, encoder = trial.encode()
     state.example_scalars = {name: tensor for name, tensor in encoder.replicated.items() if tensor.numel() == 1}
     return state
+
+
+def fill_with_random_weights(net: nn.Module, seed: str) -> None:
+    """Give the parameters stand-in values, for an optimizer whose constructor or step reads them."""
+    for name, parameter in net.named_parameters():
+        _fill_randomly(parameter, seed, name)
 
 
 def _fill_randomly(tensor: Tensor, *seed_parts: object) -> None:

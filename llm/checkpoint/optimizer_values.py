@@ -22,7 +22,7 @@ from llm.parallel.shards import local_shard
 from llm.stores.base import checksum
 
 # An optimizer may refer to these, but they are not its state.
-_NOT_STATE = (nn.Module, nn.Parameter, DeviceMesh, logging.Logger, type, types.ModuleType, types.FunctionType)
+_NOT_STATE = (nn.Module, nn.Parameter, DeviceMesh, logging.Logger, type, types.ModuleType)
 
 
 class UnsavableValue(Exception):
@@ -156,6 +156,8 @@ class ValueDecoder:
 
 def fingerprint(value: Any, _parents: tuple[int, ...] = ()) -> Any:
     """A snapshot of any value, which compares equal to a later snapshot unless the value has changed."""
+    if isinstance(value, types.FunctionType):
+        return id(value.__code__)  # the same for a lambda that each call of a constructor makes anew
     if id(value) in _parents or isinstance(value, _NOT_STATE):
         return id(value)
     parents = (*_parents, id(value))

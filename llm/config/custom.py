@@ -7,6 +7,12 @@ from pydantic import Field, JsonValue, model_validator
 from llm.config.base import Conflicts, Section
 
 
+def class_name_of(target: str) -> str:
+    """The `Class` of `file.py:Class`. It identifies a user's class, so that its file can move."""
+    _, _, class_name = target.rpartition(":")
+    return class_name
+
+
 class CustomConfig(Section):
     """A class from the user's own file or package."""
 
