@@ -4,6 +4,7 @@ from typing import Any
 
 from llm.checkpoint.description import TRAINING_ONLY
 from llm.config.base import seconds
+from llm.errors import UserError
 
 RawConfig = dict[str, Any]
 
@@ -27,6 +28,13 @@ def inherit_architecture(config: RawConfig) -> RawConfig:
         lambda stored: stored.description,
         seconds(store_timeout),
     )
+
+    if description.objective.name == "custom" and "objective" not in config:
+        # Inheriting it would import code that the stored model chose.
+        raise UserError(
+            f"{config['load_path']} was trained with the objective {description.objective.target}, which is not "
+            "inherited. Set `objective`: to that target if you trust its code, or to `{name: next_token}`."
+        )
 
     merged = {"max_seq_len": description.max_seq_len, "objective": description.objective.model_dump()}
     merged.update(config)

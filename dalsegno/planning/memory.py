@@ -86,8 +86,11 @@ class _Activations(NamedTuple):
 class MemoryModel:
     """Estimates one model's peak memory under any parallelism and microbatch size."""
 
-    def __init__(self, net: Transformer, state: StateSizes, gpu: bool, dtype: torch.dtype, compile: bool) -> None:
-        """The model may be on the meta device."""
+    def __init__(
+        self, net: Transformer, state: StateSizes, gpu: bool, dtype: torch.dtype, compile: bool, full_logits: bool
+    ) -> None:
+        """The model may be on the meta device. `full_logits` says that the loss is not computed in chunks."""
+        self.full_logits = full_logits
         self.net = net
         self.state = state
         self.gpu = gpu
@@ -186,6 +189,9 @@ class MemoryModel:
 
         plain_cpu_loss = is_fp32 and not self.gpu and not net.config.logit_soft_cap and tp == 1
         in_place = self.compile or fast_loss or plain_cpu_loss
+        if self.full_logits:  # on every tensor-parallel rank
+            num_logits = num_tokens * len(net.embedding.weight)
+            in_place = False
         if not in_place:
             bytes_per_logit = self.itemsize + 5 * FP32_BYTES
         elif self.gpu:

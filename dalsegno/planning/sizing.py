@@ -25,6 +25,7 @@ class MemoryEstimator:
         self.gpu = gpu
         self.dtype = dtype
         self.compile = compile
+        self.full_logits = config.objective.name == "custom"
         self.global_batch_size = config.global_train_batch_size
         with torch.device("meta"):
             head_spec = build_scoring_objective(config.objective, config.model).head_spec
@@ -34,7 +35,7 @@ class MemoryEstimator:
 
     @cached_property
     def _model(self) -> MemoryModel:
-        return MemoryModel(self.net, self.state, self.gpu, self.dtype, self.compile)
+        return MemoryModel(self.net, self.state, self.gpu, self.dtype, self.compile, self.full_logits)
 
     def memory(self, parallel: ParallelConfig, dp_replicate: int, dp_shard: int, microbatch_size: int) -> PeakMemory:
         """A rank's peak memory in a training step."""

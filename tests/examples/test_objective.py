@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import dalsegno
+from benchmarks.memory import Peak
 from dalsegno import CausalObjective, UserError
 from dalsegno.models.exporting import export
+from dalsegno.planning.sizing import MemoryEstimator
 from examples.objective import LabelSmoothing
 from llm.batch import split_batch
 from llm.config.objective import CustomObjectiveConfig
@@ -144,3 +146,13 @@ def test_a_stored_model_is_used_without_importing_its_objective(reference, datas
         dalsegno.load_config(run.config, new_phase)
     assert dalsegno.load_config(run.config, [*new_phase, "objective.name=next_token"]).objective.name == "next_token"
     assert not trace.exists()
+
+
+def test_the_plan_allows_for_the_full_logits():
+    overrides = ["model.vocab_size=8192", "model.d_model=16", "model.n_layers=1", "callbacks.averaging={}"]
+    config = dalsegno.load_config(ROOT / "examples/objective.yaml", overrides)
+    estimator = MemoryEstimator(config, gpu=False, dtype=torch.float32, compile=False)
+    net, objective, peak = build(128, **config.model.model_dump()), LabelSmoothing(), Peak([])
+    with peak:
+        objective(net, batch_of(objective, tokens(4, 128))).loss.backward()
+    assert 1 <= estimator.memory(config.parallelism, 1, 1, 4).activations / peak.peak < 1.6
