@@ -189,10 +189,10 @@ class MemoryModel:
 
         plain_cpu_loss = is_fp32 and not self.gpu and not net.config.logit_soft_cap and tp == 1
         in_place = self.compile or fast_loss or plain_cpu_loss
-        if self.full_logits:  # on every tensor-parallel rank
-            num_logits = num_tokens * len(net.embedding.weight)
-            in_place = False
-        if not in_place:
+        if self.full_logits:  # The projection's output, and in float32 the logits, log-softmax and gradient.
+            num_logits = num_tokens * len(net.embedding.weight)  # on every tensor-parallel rank
+            bytes_per_logit = self.itemsize + 3 * FP32_BYTES
+        elif not in_place:
             bytes_per_logit = self.itemsize + 5 * FP32_BYTES
         elif self.gpu:
             bytes_per_logit = 2 * self.itemsize

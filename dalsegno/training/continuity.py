@@ -7,6 +7,7 @@ from dalsegno.training.setup import Setup
 from llm.checkpoint.description import TRAINING_ONLY, differences, flatten
 from llm.checkpoint.reader import Checkpoint
 from llm.checkpoint.stored import StoredModel
+from llm.config.custom import class_name_of
 from llm.errors import UserError
 from llm.stores.credentials import redact
 
@@ -32,6 +33,8 @@ _FIXED_KEYS = (
     "data.target_mask_individual",
     "data.squash_mask_left",
 )
+# These may not name another class. The path before the class's name may change, so that its file can move.
+_TARGET_KEYS = ("optimizer.target", "objective.target")
 # Keys of `model` that a warm start may change, to extend the context length.
 _CONTEXT_EXTENSION_KEYS = ("rope_theta", "alibi_scale", "window_size")
 
@@ -51,6 +54,7 @@ def check_resume(setup: Setup, checkpoint: Checkpoint) -> list[str]:
     fixed_keys = set(_FIXED_KEYS)
     if config.optimizer.name == "schedule_free":
         fixed_keys.add("optimizer.betas")  # its averaged weights are computed from beta1
+    fixed_keys.update(_changed_classes(state["config"], config))
     refused += [text for key, text in changes.items() if key in fixed_keys]
     if state["data"] != setup.data.identity():
         data_key = "data.path" if config.data.path else "data.sources"
@@ -102,6 +106,13 @@ def _config_changes(stored_config: dict[str, Any], config: RunConfig) -> dict[st
     old = flatten(RunConfig.model_validate(stored_config).model_dump())
     new = flatten(redact(config.model_dump()))
     return {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)}
+
+
+def _changed_classes(stored_config: dict[str, Any], config: RunConfig) -> list[str]:
+    """Those of `_TARGET_KEYS` that name another class than they did."""
+    old = flatten(stored_config)
+    new = flatten(redact(config.model_dump()))
+    return [key for key in _TARGET_KEYS if class_name_of(old.get(key, "")) != class_name_of(new.get(key, ""))]
 
 
 def _changes_architecture(key: str) -> bool:

@@ -92,7 +92,7 @@ def _run_attempt(
             return 0
 
         if is_first:
-            log_summary(attempt.setup, attempt.model.net)
+            log_summary(attempt.setup, attempt.model.net, attempt.trainer.state.optimizers[0])
         stop_reason = None
         try:
             attempt.fit()

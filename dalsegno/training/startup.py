@@ -16,7 +16,7 @@ from dalsegno.training.loggers import build_loggers
 from dalsegno.training.progress import Progress
 from dalsegno.training.resume import StartingPoint, check_launch, restore
 from dalsegno.training.setup import Setup
-from dalsegno.training.train_state import TrainState, build_train_state
+from dalsegno.training.train_state import TrainState, build_train_state, rebuild_custom_optimizer
 from dalsegno.training.trainer import build_composer_trainer, build_evaluators, build_lr_scheduler
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.retention import CheckpointHistory, Retention
@@ -50,6 +50,8 @@ def start_attempt(
 
     # 4. Restore them, and the data loader's position.
     start = restore(setup, folder, train_state)
+    if start.state is None:
+        train_state = rebuild_custom_optimizer(train_state, config.optimizer)
     setup = setup.with_stored_microbatch_size(start.state)
     skipped_ranges = [rollback.skip for rollback in folder.rollbacks]
     setup.data.train.seek(start.step, start.position, skipped_ranges)

@@ -2,20 +2,22 @@
 
 import logging
 
+from torch.optim import Optimizer
+
 from dalsegno.training.kernel_choice import describe_kernels
 from dalsegno.training.setup import Setup
+from llm.config.custom import class_name_of
 from llm.config.model import ModelConfig
 from llm.config.optim import OptimizerConfig
 from llm.data.stream.loader import TrainLoader, mean_sequence_length, sequence_shares
 from llm.model.feed_forwards.backends import choose_backend
 from llm.model.transformer import Transformer
-from llm.optim.groups import parameter_groups
 from llm.schedule import Schedule
 
 log = logging.getLogger("dalsegno")
 
 
-def log_summary(setup: Setup, net: Transformer) -> None:
+def log_summary(setup: Setup, net: Transformer, optimizer: Optimizer) -> None:
     """Log the summary, and then warn of settings that are allowed but are probably a mistake."""
     config = setup.config
     machine = setup.machine
@@ -33,7 +35,7 @@ def log_summary(setup: Setup, net: Transformer) -> None:
         ("layout", _describe_layout(setup)),
         ("batch", f"{batch}, {setup.microbatch_size} at a time on each rank"),
         ("duration", _describe_duration(schedule, net)),
-        ("optimizer", _describe_optimizer(config.optimizer, net)),
+        ("optimizer", _describe_optimizer(config.optimizer, optimizer)),
         ("tokenizer", str(setup.data.tokenizer)),
     ]
     for description in _describe_sources(setup.data.train, schedule, passes):
@@ -77,18 +79,21 @@ def _describe_duration(schedule: Schedule, net: Transformer) -> str:
     return f"{schedule.total_steps:,} steps, {tokens:,.0f} tokens ({tokens_per_parameter:.1f} a parameter)"
 
 
-def _describe_optimizer(config: OptimizerConfig, net: Transformer) -> str:
+def _describe_optimizer(config: OptimizerConfig, optimizer: Optimizer) -> str:
     """The learning rate, or if the parameter groups have several, each with the roles that it serves."""
     roles_by_lr: dict[float, list[str]] = {}
-    for group in parameter_groups(config, net):
-        roles = roles_by_lr.setdefault(group["lr"], [])
-        if group["role"] not in roles:
-            roles.append(group["role"])
+    for group in optimizer.param_groups:
+        peak_lr = group["initial_lr"]  # as the scheduler has recorded it
+        role = group.get("role", "other")  # A user's optimizer may have made groups of its own.
+        roles = roles_by_lr.setdefault(peak_lr, [])
+        if role not in roles:
+            roles.append(role)
     if len(roles_by_lr) == 1:
         learning_rates = [f"{lr:g}" for lr in roles_by_lr]
     else:
         learning_rates = [f"{lr:g} ({', '.join(roles)})" for lr, roles in roles_by_lr.items()]
-    return f"{config.name} at {', '.join(learning_rates)}"
+    name = class_name_of(config.target) if config.name == "custom" else config.name
+    return f"{name} at {', '.join(learning_rates)}"
 
 
 def _passes_by_source(loader: TrainLoader, schedule: Schedule) -> dict[str, float]:
