@@ -108,7 +108,8 @@ class CausalObjective(abc.ABC):
 
 def _logits(layer: OutputLayer, hidden: Tensor) -> Tensor:
     """The full logits, for a loss that is computed from them in ordinary torch."""
-    logits = layer.logits(hidden)
+    # A copy, not a view: changing a view in place would drop the backward hooks on it, FSDP's and the one below.
+    logits = layer.logits(hidden).clone()
     if layer.vocab_shard is not None and logits.requires_grad:
         # Each tensor-parallel rank computes the same loss, and the all-gather's backward pass adds their gradients.
         num_ranks = layer.vocab_shard.size

@@ -109,8 +109,14 @@ def test_a_class_that_cannot_train_correctly_is_refused(target, message):
         build_objective(CustomObjectiveConfig(target=target), build().config)
 
 
+class WritesToLogits(LabelSmoothing):
+    def token_losses(self, logits, batch):
+        return super().token_losses(logits.mul_(1.0), batch)
+
+
 def test_tensor_parallel_ranks_with_microbatches_match_one_rank(new_run, reference):
-    assert_close(new_run(*OVERRIDES, *TENSOR, "device_train_microbatch_size=5").train(ranks=2), reference(*OVERRIDES))
+    run = new_run(f"objective.target={__name__}:WritesToLogits", *TENSOR, "device_train_microbatch_size=5")
+    assert_close(run.train(ranks=2), reference(*OVERRIDES))
 
 
 def test_two_ranks_match_one(new_run, reference):

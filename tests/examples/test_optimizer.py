@@ -65,9 +65,9 @@ def test_a_constructor_sees_the_initial_weights_and_its_copy_survives_a_resume(n
     anchored = f"optimizer={{target: '{__name__}:Anchored'}}"
     unbroken = new_run(anchored).train()
     assert_identical(new_run(anchored).train(hooks=stop_after(3), code=75).train(), unbroken)
-    # Norm weights start at 1, and they come last among the groups.
-    anchors = {name: value for name, value in unbroken.tensors().items() if "/anchors/" in name}
-    assert np.all(anchors[f"optimizer/attributes/anchors/{len(anchors) - 1}"] == 1)
+    # The five norm weights start at 1, unlike the random weights of the trial steps.
+    anchors = [value for name, value in unbroken.tensors().items() if "/anchors/" in name]
+    assert sum(np.all(anchor == 1) for anchor in anchors) == 5
 
 
 def settings_by_role(**section):
