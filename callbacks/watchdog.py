@@ -7,11 +7,11 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any
 
 import torch.distributed as dist
 from composer import Callback, Event, Logger, State
 
+from llm.compat.torch import default_store
 from llm.errors import EXIT_UNAVAILABLE
 
 _POLL_SECONDS = 0.25
@@ -102,7 +102,7 @@ def _exchange_locations() -> dict[int, str]:
     if not dist.is_initialized():
         return locations
     with contextlib.suppress(RuntimeError):  # rank 0 has already exited
-        store: Any = dist.distributed_c10d._get_default_store()
+        store = default_store()
         store.set(f"roll-call/{dist.get_rank()}", location)
         time.sleep(_REPLY_SECONDS)
         for rank in range(dist.get_world_size()):

@@ -54,7 +54,7 @@ def _gradient_callbacks(setup: Setup, net: Transformer, status: StepStatus) -> l
         # Ahead of the update, so that it sees the gradients before they are clipped.
         callbacks.append(StabilityMonitor(net, config.callbacks.stability.batch_interval, status, ranks))
 
-    router_loads = RouterLoads(net, config.parallelism.tensor_degree) if config.model.moe else None
+    router_loads = RouterLoads(net, setup.parallel_dims.tp_size) if config.model.moe else None
     update = Update(
         status,
         clip_norm=config.optimizer.clip_norm,

@@ -56,7 +56,7 @@ class Setup:
         with torch.device("meta"):
             net = Transformer(config.model, config.max_seq_len, self.objective.head_spec)
         if config.float8:
-            use_float8(net, config.float8, self.parallel_dims.device, config.parallelism.tensor_degree)
+            use_float8(net, config.float8, self.parallel_dims.device, self.parallel_dims.tp_size)
         net.kernels = self.kernels
         parallelize(net, self.parallel_dims, self.machine.dtype, self.machine.compile)
         return LanguageModel(net, self.objective, self.machine.dtype)
