@@ -32,7 +32,7 @@ class GrowingBatch(Schedule):
         return Stage(2 + step, STAGE.seq_len, STAGE.weights)
 
 
-def test_the_loader_asks_the_schedule_for_each_step_also_after_a_seek(dataset, one_rank_group):
+def test_the_loader_asks_the_schedule_for_each_step_also_after_a_seek(dataset):
     config = DataConfig(path=str(dataset))
     ranks = Ranks()
     sources = find_sources(config, STAGE.seq_len, None)
