@@ -1,4 +1,4 @@
-"""The spectral layer beside full and windowed attention, forward and backward, and the time to find its filters."""
+"""Compare the spectral layer with full and windowed attention, and time the computation of its filters."""
 
 import functools
 import time
@@ -6,39 +6,55 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.common import median_seconds, parser
-from benchmarks.layers import one_block, there_and_back
+from benchmarks.common import argument_parser, median_seconds
+from benchmarks.layers import build_one_block_model, forward_backward_fn
 from dalsegno.commands.printing import show
 from llm.model.context import token_positions
 from llm.model.mixers.filters import top_eigenpairs
 
-WIDTH, LENGTH = 256, 8192
+WIDTH = 256
+SEQ_LEN = 8192
+_SUBQUADRATIC_MIXERS = ("spectral", "window")
 
 
-def mixer(kind: str, length: int, gpu: bool) -> Callable[[], None]:
-    net = one_block(length, gpu, d_model=WIDTH, n_heads=4, mixers=[kind], window_size=256, positions="none")
-    ids = torch.zeros(1, length, dtype=torch.int64, device=net.embedding.weight.device)
-    layer, context = net.blocks[0].mixer, net._context(ids, token_positions(ids, 0, None), None, None, None, None)
-    return there_and_back(layer, functools.partial(layer, context=context, cache=None), (1, length, WIDTH), gpu)
+def _mixer_forward_backward_fn(mixer_name: str, seq_len: int, gpu: bool) -> Callable[[], None]:
+    net = build_one_block_model(
+        seq_len, gpu, d_model=WIDTH, n_heads=4, mixers=[mixer_name], window_size=256, positions="none"
+    )
+    token_ids = torch.zeros(1, seq_len, dtype=torch.int64, device=net.device)
+    positions = token_positions(token_ids, 0, documents=None)
+    context = net._context(token_ids, positions, documents=None, lengths=None, time=None, cache=None)
+    mixer = net.blocks[0].mixer
+    forward = functools.partial(mixer, context=context, cache=None)
+    return forward_backward_fn(mixer, forward, (1, seq_len, WIDTH), gpu)
 
 
 def main() -> None:
-    arguments, gpu = parser(__doc__).parse_args(), torch.cuda.is_available()
+    arguments = argument_parser(__doc__).parse_args()
+    gpu = torch.cuda.is_available()
+
     started = time.perf_counter()
     top_eigenpairs(32_768, 24, use_hankel_l=False)
-    filters = time.perf_counter() - started
-    cases = [
-        ("attention", LENGTH),
-        *((kind, n) for kind in ("spectral", "window") for n in (LENGTH // 4, LENGTH, 4 * LENGTH)),
-    ]
-    seconds = median_seconds({f"{kind}_{length}": mixer(kind, length, gpu) for kind, length in cases}, 7, gpu)
-    growth = {
-        f"{kind}_from_{length}": seconds[f"{kind}_{4 * length}"] / seconds[f"{kind}_{length}"]
-        for kind in ("spectral", "window")
-        for length in (LENGTH // 4, LENGTH)
+    filter_seconds = time.perf_counter() - started
+
+    functions = {f"attention_{SEQ_LEN}": _mixer_forward_backward_fn("attention", SEQ_LEN, gpu)}
+    for mixer_name in _SUBQUADRATIC_MIXERS:
+        for seq_len in (SEQ_LEN // 4, SEQ_LEN, 4 * SEQ_LEN):
+            functions[f"{mixer_name}_{seq_len}"] = _mixer_forward_backward_fn(mixer_name, seq_len, gpu)
+    seconds = median_seconds(functions, rounds=7, gpu=gpu)
+
+    slowdown_at_fourfold_length = {}
+    for mixer_name in _SUBQUADRATIC_MIXERS:
+        for seq_len in (SEQ_LEN // 4, SEQ_LEN):
+            slowdown = seconds[f"{mixer_name}_{4 * seq_len}"] / seconds[f"{mixer_name}_{seq_len}"]
+            slowdown_at_fourfold_length[f"{mixer_name}_from_{seq_len}"] = slowdown
+
+    result = {
+        "seconds": seconds,
+        "vs_attention": seconds[f"attention_{SEQ_LEN}"] / seconds[f"spectral_{SEQ_LEN}"],
+        "fourfold_length": slowdown_at_fourfold_length,
+        "filter_seconds": filter_seconds,
     }
-    speedup = seconds[f"attention_{LENGTH}"] / seconds[f"spectral_{LENGTH}"]
-    result = {"seconds": seconds, "vs_attention": speedup, "fourfold_length": growth, "filter_seconds": filters}
     show(result, arguments.json)
 
 

@@ -1,15 +1,23 @@
-"""The machine's rate for one large matrix product, as a rival whose step is a fixed number of them."""
+"""Measures the machine's matmul rate. Its step is a fixed number of large square matmuls."""
 
 import torch
 
-from benchmarks.workers.turns import Turns
+from benchmarks.workers.step_channel import StepChannel
+
+
+def main() -> None:
+    channel = StepChannel()
+    size = channel.settings["size"]
+    if channel.settings["gpu"]:
+        matrix = torch.randn(size, size, device="cuda", dtype=torch.bfloat16)
+    else:
+        matrix = torch.randn(size, size)
+    out = torch.empty_like(matrix)
+    while True:
+        for _ in range(channel.settings["matmuls_per_step"]):
+            torch.mm(matrix, matrix, out=out)
+        channel.step_done()
+
 
 if __name__ == "__main__":
-    turns = Turns()
-    size, gpu = turns.settings["size"], turns.settings["gpu"]
-    a = torch.randn(size, size, device="cuda" if gpu else "cpu", dtype=torch.bfloat16 if gpu else torch.float32)
-    out = torch.empty_like(a)
-    while True:
-        for _ in range(turns.settings["products"]):
-            torch.mm(a, a, out=out)
-        turns.step_done()
+    main()

@@ -1,9 +1,11 @@
-"""Dal Segno with every default callback, or with `bare`, its model and optimizer in a loop of four lines."""
+"""Trains with Dal Segno and all its default callbacks or, with the setting `bare`, its model in a bare loop."""
+
+from typing import Any
 
 import torch
 from composer import Callback, Logger, State
 
-from benchmarks.workers.turns import Turns
+from benchmarks.workers.step_channel import StepChannel
 from dalsegno.config.load import load_config
 from dalsegno.launch import rank
 from dalsegno.training.setup import build_setup
@@ -12,32 +14,46 @@ from llm.optim.build import build_optimizer
 from llm.parallel.parallelize import init_weights
 
 
-class Pace(Callback):
-    def __init__(self, turns: Turns) -> None:
-        self.turns = turns
+class ReportSteps(Callback):
+    """Reports each step once the other callbacks have finished with it."""
+
+    def __init__(self, channel: StepChannel) -> None:
+        self.channel = channel
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
-        self.turns.step_done()
+        self.channel.step_done()
 
 
-def bare_loop(turns: Turns) -> None:
-    setup = build_setup(load_config(turns.settings["config"]))
+def run_bare_loop(channel: StepChannel) -> None:
+    """Train on one batch again and again, with no Trainer, loader or callback, to show what those cost."""
+    setup = build_setup(load_config(channel.settings["config"]))
     model = setup.build_model()
-    init_weights(model.net, 0)
+    init_weights(model.net, seed=0)
     optimizer = build_optimizer(setup.config.optimizer, model.net)
-    batch = setup.data.train.batch_at(0)
-    batch = {k: v.to(setup.parallel_dims.device) if torch.is_tensor(v) else v for k, v in batch.items()}
+
+    batch: Any = setup.data.train.batch_at(0)
+    batch["totals"] = batch["counts"]  # there is one rank
+    for key, value in batch.items():
+        if torch.is_tensor(value):
+            batch[key] = value.to(setup.parallel_dims.device)
+
     while True:
-        for part in split_batch(batch | {"totals": batch["counts"]}, setup.microbatch_size):
-            model(part).loss.backward()
+        for microbatch in split_batch(batch, setup.microbatch_size):
+            model(microbatch).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        turns.step_done()
+        channel.step_done()
+
+
+def main() -> None:
+    channel = StepChannel()
+    if channel.settings.get("bare"):
+        run_bare_loop(channel)
+    else:
+        arguments = [channel.settings["config"], *channel.settings.get("overrides", ())]
+        rank.main(arguments, lambda: [ReportSteps(channel)])
 
 
 if __name__ == "__main__":
-    turns = Turns()
-    if turns.settings.get("bare"):
-        bare_loop(turns)
-    rank.main([turns.settings["config"], *turns.settings.get("overrides", ())], lambda: [Pace(turns)])
+    main()
