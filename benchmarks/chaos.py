@@ -1,4 +1,4 @@
-"""Kill a 2-rank job that saves to S3 at seeded random moments, relaunch it each time, and check that nothing is lost."""
+"""Kill a 2-rank job that saves to S3 at seeded random moments, relaunch it, and check that nothing is lost."""
 
 import collections
 import contextlib

@@ -167,7 +167,7 @@ class Job:
     def corrupt_newest_checkpoint(self, rng: random.Random) -> bool:
         """Damage one tensor file of the newest checkpoint, in S3 and on disk, and return True.
 
-        If there is no older checkpoint, do nothing and return False: with none intact, the job rightly refuses to start.
+        With no older checkpoint, do nothing and return False: with none intact, the job rightly refuses to start.
         """
         files = self.stored_files()
         checkpoints = sorted({*audit.intact(files), *self.staged_checkpoints()})

@@ -1,4 +1,7 @@
-"""`dalsegno plan`'s memory beside the peak of two steps: real ones on a CPU, and large runs on fake tensors."""
+"""Compare the memory that `dalsegno plan` estimates with the peak of two training steps.
+
+Small models run for real on a CPU. Large ones run on fake tensors, as rank 0 of a fake process group.
+"""
 
 import contextlib
 import weakref
@@ -8,20 +11,21 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-import torch.distributed._tools.fake_collectives  # teaches fake tensors the collectives
+import torch.distributed._tools.fake_collectives  # registers the collectives for fake tensors
 from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.common import note, parser
+from benchmarks.common import argument_parser, log_progress
 from dalsegno.commands.printing import show
 from dalsegno.config.load import load_config
 from dalsegno.config.run import RunConfig
 from dalsegno.planning.sizing import MemoryEstimator
-from llm.batch import split_batch
+from llm.batch import Batch, split_batch
 from llm.model.transformer import Transformer
+from llm.objectives.base import Objective
 from llm.objectives.build import build_objective
 from llm.optim.build import build_optimizer
 from llm.parallel.mesh import build_meshes
@@ -30,89 +34,102 @@ from llm.parallel.ranks import Ranks
 from llm.parallel.shards import local_shard
 from llm.training.composer_model import LanguageModel
 
-REAL = {
+# Each is a recipe with its overrides.
+REAL_RUNS = {
     "vocabulary": ["tiny", "model.vocab_size=16384", "global_train_batch_size=4", "optimizer={name: adamw}"],
     "long_rows": ["tiny-stu", "model.vocab_size=512", "max_seq_len=1024", "global_train_batch_size=2"],
     "experts": ["tiny-moe", "model.vocab_size=512", "global_train_batch_size=8", "device_train_microbatch_size=4"],
 }
-ON_PAPER = {"1b_on_8": ("1b", 8), "7b_on_64": ("7b", 64), "7b_on_512": ("7b", 512)}
+# Each is a recipe with its number of ranks.
+FAKE_RUNS = {"1b_on_8": ("1b", 8), "7b_on_64": ("7b", 64), "7b_on_512": ("7b", 512)}
+_RANKS_PER_NODE = 8
 
 
-class Peak(TorchDispatchMode):
-    """The most bytes that tensors held at once, which is what a GPU's allocator reports."""
+class PeakMemoryTracker(TorchDispatchMode):
+    """Tracks the most bytes that tensors held at once, which is what a GPU's allocator reports."""
 
-    def __init__(self, resident: Sequence[torch.Tensor]) -> None:
+    def __init__(self, existing_tensors: Sequence[torch.Tensor]) -> None:
         super().__init__()
-        self.sizes: dict[int, int] = {}
-        self.held = self.peak = 0
-        for tensor in resident:
-            self.note(local_shard(tensor).untyped_storage())
+        self.current_bytes = 0
+        self.peak_bytes = 0
+        self._bytes_by_storage: dict[int, int] = {}
+        for tensor in existing_tensors:
+            self._record(local_shard(tensor).untyped_storage())
 
-    def note(self, storage: torch.UntypedStorage) -> None:
+    def _record(self, storage: torch.UntypedStorage) -> None:
+        """Count a storage that is new, or has been resized."""
         key = id(storage)
-        if key not in self.sizes:
+        if key not in self._bytes_by_storage:
             weakref.finalize(storage, self._forget, key)
-        self.held += storage.nbytes() - self.sizes.get(key, 0)
-        self.sizes[key], self.peak = storage.nbytes(), max(self.peak, self.held)
+        self.current_bytes += storage.nbytes() - self._bytes_by_storage.get(key, 0)
+        self._bytes_by_storage[key] = storage.nbytes()
+        self.peak_bytes = max(self.peak_bytes, self.current_bytes)
 
     def _forget(self, key: int) -> None:
-        self.held -= self.sizes.pop(key)
+        self.current_bytes -= self._bytes_by_storage.pop(key)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor):
-                self.note((tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage())
+        for output in tree_leaves(result):
+            if isinstance(output, DTensor):
+                self._record(output._local_tensor.untyped_storage())
+            elif isinstance(output, torch.Tensor):
+                self._record(output.untyped_storage())
         return result
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        resize = torch.UntypedStorage.resize_
+    def tracking(self) -> Iterator[None]:
+        """Watch every operation, and also the resizing of storages, by which FSDP frees gathered weights."""
+        original_resize = torch.UntypedStorage.resize_
 
-        def resize_and_note(storage: torch.UntypedStorage, size: int) -> None:  # how FSDP frees what it gathered
-            resize(storage, size)
-            self.note(storage)
+        def resize_and_record(storage: torch.UntypedStorage, size: int) -> None:
+            original_resize(storage, size)
+            self._record(storage)
 
-        with self, mock.patch.object(torch.UntypedStorage, "resize_", resize_and_note):
+        with self, mock.patch.object(torch.UntypedStorage, "resize_", resize_and_record):
             yield
 
 
-class _RanksOnPaper(Ranks):
-    """Rank 0 of a fake group. It is asked only where each rank's rows of the matrices lie, which even shards imply."""
+class _FakeRanks(Ranks):
+    """Rank 0 of a fake process group. It answers only Muon's question of where each rank's matrix shards lie."""
 
-    def __init__(self, world: int, shards: int) -> None:
-        self.rank, self.world_size, self.local_rank, self.shards = 0, world, 0, shards
+    def __init__(self, world_size: int, dp_shard: int) -> None:
+        self.rank = 0
+        self.local_rank = 0
+        self.world_size = world_size
+        self.dp_shard = dp_shard
 
     def all_gather(self, value: Any) -> list[Any]:
-        return [
-            [(rank % self.shards * rows, 0, rows, columns) for _, _, rows, columns in value]
-            for rank in range(self.world_size)
-        ]
+        """Work out every rank's shard bounds from rank 0's, on the assumption that the shards are even."""
+        bounds_by_rank = []
+        for rank in range(self.world_size):
+            shard_index = rank % self.dp_shard
+            bounds_by_rank.append([(shard_index * rows, 0, rows, columns) for _, _, rows, columns in value])
+        return bounds_by_rank
 
 
-def compare(config: RunConfig, world: int, fake: bool) -> dict[str, float]:
-    """Fake runs are in bf16, uncompiled, with at most two microbatches."""
-    dtype, cpu = torch.bfloat16 if fake else torch.float32, torch.device("cpu")
-    replicas, shards = config.parallelism.degrees(world, min(world, 8))
-    rows = config.global_train_batch_size // (replicas * shards)
-    wanted = config.device_train_microbatch_size
-    microbatch = 1 if wanted == "auto" else min(wanted or rows, rows)
-    planned = (
-        MemoryEstimator(config, False, dtype, compile=False)
-        .memory(config.parallelism, replicas, shards, microbatch)
-        .total
-    )
+def compare(config: RunConfig, world_size: int, fake: bool) -> dict[str, float]:
+    """Return the planned and the measured peak of rank 0, uncompiled. Fake runs are in bf16, and real ones in fp32."""
+    dtype = torch.bfloat16 if fake else torch.float32
+    dp_replicate, dp_shard = config.parallelism.degrees(world_size, min(world_size, _RANKS_PER_NODE))
+    local_batch_size = config.global_train_batch_size // (dp_replicate * dp_shard)
+    if config.device_train_microbatch_size == "auto":
+        microbatch_size = 1
+    else:
+        microbatch_size = min(config.device_train_microbatch_size or local_batch_size, local_batch_size)
+
+    estimator = MemoryEstimator(config, gpu=False, dtype=dtype, compile=False)
+    planned_bytes = estimator.memory(config.parallelism, dp_replicate, dp_shard, microbatch_size).total
 
     objective = build_objective(config.objective, config.model)
-    ids = torch.randint(config.model.vocab_size or 0, (min(rows, 2 * microbatch), config.max_seq_len))
-    lengths, places = torch.full((len(ids),), config.max_seq_len), torch.arange(len(ids))
-    batch = objective.prepare(
-        {"input_ids": ids, "labels": ids, "lengths": lengths, "places": places, "counts": {"tokens": ids.numel()}}
-    )
+    # Two microbatches reach the peak that any number would.
+    batch = _random_batch(config, objective, batch_size=min(local_batch_size, 2 * microbatch_size))
     with contextlib.ExitStack() as stack:
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
         stack.callback(dist.destroy_process_group)
-        parallel_dims = build_meshes(config.parallelism, cpu, replicas, shards, _RanksOnPaper(world, shards))
+        cpu = torch.device("cpu")
+        parallel_dims = build_meshes(config.parallelism, cpu, dp_replicate, dp_shard, _FakeRanks(world_size, dp_shard))
+
         with torch.device("meta"):
             net = Transformer(config.model, config.max_seq_len, objective.head_spec)
         if fake:
@@ -120,28 +137,50 @@ def compare(config: RunConfig, world: int, fake: bool) -> dict[str, float]:
             net.to_empty(device=cpu)
         parallelize(net, parallel_dims, dtype, compile=False)
         if not fake:
-            init_weights(net, 0)
-        model = LanguageModel(net, objective, dtype)
-        optimizer, peak = (
-            build_optimizer(config.optimizer, net, parallel_dims),
-            Peak([*net.parameters(), *net.buffers()]),
-        )
-        with peak.watching():
-            for parts in (1, 2):  # the first step is there to make the optimizer's state
-                for part in split_batch(batch | {"totals": batch["counts"]}, microbatch)[:parts]:
-                    model(part).loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-    return {"planned_gb": planned / 1e9, "peak_gb": peak.peak / 1e9, "ratio": planned / peak.peak}
+            init_weights(net, seed=0)
+
+        optimizer = build_optimizer(config.optimizer, net, parallel_dims)
+        peak_bytes = _peak_of_two_steps(LanguageModel(net, objective, dtype), optimizer, batch, microbatch_size)
+    return {"planned_gb": planned_bytes / 1e9, "peak_gb": peak_bytes / 1e9, "ratio": planned_bytes / peak_bytes}
+
+
+def _random_batch(config: RunConfig, objective: Objective, batch_size: int) -> Batch:
+    token_ids = torch.randint(config.model.vocab_size or 0, (batch_size, config.max_seq_len))
+    batch = objective.prepare(
+        {
+            "input_ids": token_ids,
+            "labels": token_ids,
+            "lengths": torch.full((batch_size,), config.max_seq_len),
+            "places": torch.arange(batch_size),
+            "counts": {"tokens": token_ids.numel()},
+        }
+    )
+    batch["totals"] = batch["counts"]
+    return batch
+
+
+def _peak_of_two_steps(
+    model: LanguageModel, optimizer: torch.optim.Optimizer, batch: Batch, microbatch_size: int
+) -> int:
+    """Return the peak bytes. The first step has one microbatch, since it only creates the optimizer's state."""
+    tracker = PeakMemoryTracker([*model.net.parameters(), *model.net.buffers()])
+    with tracker.tracking():
+        for num_microbatches in (1, 2):
+            for microbatch in split_batch(batch, microbatch_size)[:num_microbatches]:
+                model(microbatch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return tracker.peak_bytes
 
 
 def main() -> None:
-    arguments, results = parser(__doc__).parse_args(), {}
-    for name, (recipe, *overrides) in REAL.items():
-        results[name] = compare(load_config(recipe, overrides), 1, fake=False)
-    for name, (recipe, world) in ON_PAPER.items():
-        note(f"Stepping {recipe} on {world} fake ranks")
-        results[name] = compare(load_config(recipe), world, fake=True)
+    arguments = argument_parser(__doc__).parse_args()
+    results = {}
+    for name, (recipe, *overrides) in REAL_RUNS.items():
+        results[name] = compare(load_config(recipe, overrides), world_size=1, fake=False)
+    for name, (recipe, world_size) in FAKE_RUNS.items():
+        log_progress(f"Stepping {recipe} on {world_size} fake ranks")
+        results[name] = compare(load_config(recipe), world_size, fake=True)
     show(results, arguments.json)
 
 

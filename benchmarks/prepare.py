@@ -1,4 +1,4 @@
-"""Time `dalsegno prepare` as a whole process, beside llm-foundry's converter and `tokenizers` alone; then the loader."""
+"""Time `dalsegno prepare` as a whole process, beside llm-foundry and `tokenizers` alone. Then time the loader."""
 
 import itertools
 import json

@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import ROOT, note, parser
+from benchmarks.common import ROOT, log_progress, parser
 from benchmarks.gpu import bundle
 from benchmarks.gpu.cases import CASES, check_overrides
 from benchmarks.gpu.results import Results
@@ -77,9 +77,9 @@ def run_part(name: str, arguments: argparse.Namespace, runner: Runner, results: 
             record["status"] = "interrupted"
         record["seconds"] = round(time.monotonic() - started, 1)
         results.save()
-    note(f"{name}: {record['status']} after {record['seconds']:.0f} s")
+    log_progress(f"{name}: {record['status']} after {record['seconds']:.0f} s")
     if "error" in record:
-        note(record["error"])
+        log_progress(record["error"])
     return record["status"] in ("passed", "skipped")
 
 
@@ -98,7 +98,7 @@ def run_parts(arguments: argparse.Namespace, scratch: Path) -> int:
     host = describe_host(Runner(log, scratch, seconds=300))
     results = Results(arguments.out / "results.json", host | {"from_bundle": bundled})
     if results.toy:
-        note("There is no GPU, so every part runs at a toy size. The figures say nothing about a GPU.")
+        log_progress("There is no GPU, so every part runs at a toy size. The figures say nothing about a GPU.")
     passed = []
     for name in arguments.parts or PARTS:
         with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
@@ -114,7 +114,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory(prefix="dalsegno-benchmark-", ignore_cleanup_errors=True) as scratch:
             return run_parts(arguments, Path(scratch))
     except (UserError, OSError) as error:
-        note(f"error: {error}")
+        log_progress(f"error: {error}")
         return EXIT_REFUSED
 
 

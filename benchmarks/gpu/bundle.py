@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.tags import sys_tags
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
-from benchmarks.common import note
+from benchmarks.common import log_progress
 from llm.errors import UserError
 
 
@@ -23,7 +23,7 @@ def unpack(wheels: Path, site: Path) -> list[str]:
         if name in installed:
             continue
         if supported.isdisjoint(tags):
-            note(f"{wheel.name} is not used: it was built for another Python or platform.")
+            log_progress(f"{wheel.name} is not used: it was built for another Python or platform.")
             continue
         try:
             with zipfile.ZipFile(wheel) as archive:

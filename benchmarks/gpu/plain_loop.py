@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.common import median_seconds, note
+from benchmarks.common import log_progress, median_seconds
 from benchmarks.gpu.peer import Peer
 from benchmarks.gpu.plain_model import PlainModel
 from benchmarks.gpu.steps import TOTAL_STEPS
@@ -37,7 +37,7 @@ def fastest_attention(peer: Peer) -> str:
         try:
             seconds |= median_seconds({name: functools.partial(attend, backend)}, rounds=10, gpu=True)
         except RuntimeError as error:
-            note(f"{name} attention does not run here: {error}")
+            log_progress(f"{name} attention does not run here: {error}")
     if not seconds:
         peer.give_up("Neither flash nor cuDNN attention runs on this GPU.")
     return min(seconds, key=seconds.__getitem__)

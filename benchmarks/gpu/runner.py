@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.common import ROOT, note
+from benchmarks.common import ROOT, log_progress
 
 
 class Failed(Exception):
@@ -35,7 +35,7 @@ class Runner:
 
     def run(self, label: str, arguments: Sequence[str | Path], exit_code: int = 0) -> str:
         """Run Python with these arguments, and return its output. Any other exit code than `exit_code` is a failure."""
-        note(f"Starting {label}")
+        log_progress(f"Starting {label}")
         command = [sys.executable, *map(str, arguments)]
         with self.log.open("ab", buffering=0) as log:
             log.write(f"\n===== {label}: {shlex.join(command)}\n".encode())

@@ -61,14 +61,15 @@ def check_ranks(config: RunConfig) -> str:
     if len(versions) > 1:
         raise Failure(f"The ranks have torch {' and '.join(versions)}.", "Install the same release on every node.")
 
-    own = torch.full((_MESSAGE_ELEMENTS,), ranks.rank + 1, device=device)
-    gathered = [own.new_zeros(1024) for _ in range(ranks.world_size)]
-    dist.all_gather(gathered, own[:1024])
-    dist.all_reduce(own)
+    values = torch.full((_MESSAGE_ELEMENTS,), ranks.rank + 1, device=device)
+    gathered = [values.new_zeros(1024) for _ in range(ranks.world_size)]
+    dist.all_gather(gathered, values[:1024])
+    dist.all_reduce(values)
     expected = torch.arange(1, ranks.world_size + 1, device=device)
-    right = (torch.stack(gathered) == expected[:, None]).all() and (own == expected.sum()).all()
+    gather_is_right = bool((torch.stack(gathered) == expected[:, None]).all())
+    reduce_is_right = bool((values == expected.sum()).all())
     backend = dist.get_backend()
-    if not all(ranks.all_gather(bool(right))):
+    if not all(ranks.all_gather(gather_is_right and reduce_is_right)):
         raise Failure(
             f"A collective over {backend} gave wrong values.",
             "Try NCCL_P2P_DISABLE=1, and then NCCL_IB_DISABLE=1. If either helps, have that link repaired.",
@@ -102,5 +103,5 @@ def check_compile(config: RunConfig) -> str:
 
 
 def _set_up_uncompiled(config: RunConfig) -> Machine:
-    """For the checks that should not fail for want of a compiler."""
+    """Configure the machine without compilation, for the checks that should not fail for want of a compiler."""
     return configure_machine(config.model_copy(update={"compile": False}))

@@ -82,7 +82,7 @@ CHECKS = (LIBRARIES, DEVICE, RANKS, COMPILE, KERNELS, EXPERTS, FLOAT8, DATA, STO
 
 
 def read_arguments(arguments: Sequence[str], timeout: float | None) -> tuple[RunConfig, list[Check]]:
-    """The config that `[CONFIG] [key=value ...]` describes, and the checks that it gives nothing to check."""
+    """Return the config that `[CONFIG] [key=value ...]` describes, and the checks to leave out for lack of one."""
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
         return _load(arguments[0], arguments[1:], timeout), []
     # The `tiny` recipe stands in for a model. Its data and its run folder are not the user's.
@@ -96,7 +96,7 @@ def read_arguments(arguments: Sequence[str], timeout: float | None) -> tuple[Run
 
 
 def _load(source: str, overrides: Sequence[str], timeout: float | None) -> RunConfig:
-    """A config may take its model from `load_path`, so reading it can wait for a store."""
+    """Load a config, with a time limit: it may take its model from `load_path`, whose store may not answer."""
     loaded: Future[RunConfig] = Future()
 
     def load() -> None:
@@ -114,24 +114,24 @@ def _load(source: str, overrides: Sequence[str], timeout: float | None) -> RunCo
 
 
 def diagnose(
-    config: RunConfig, placement: LaunchConfig, timeout: float | None = None, left_out: Sequence[Check] = ()
+    config: RunConfig, launch_config: LaunchConfig, timeout: float | None = None, left_out: Sequence[Check] = ()
 ) -> dict[str, Any]:
     """Run the checks, and return the report. `timeout` replaces each check's own."""
 
-    def worker(checks: Sequence[Check], environment: dict[str, str]) -> Worker:
-        wanted = [check for check in checks if check not in left_out]
-        timed = [dataclasses.replace(check, timeout=timeout or check.timeout) for check in wanted]
+    def build_worker(checks: Sequence[Check], environment: dict[str, str]) -> Worker:
+        remaining = [check for check in checks if check not in left_out]
+        timed = [dataclasses.replace(check, timeout=timeout or check.timeout) for check in remaining]
         return Worker(timed, config, environment)
 
     # One process for each GPU, since a GPU in exclusive mode admits no second.
-    first_rank, *other_ranks = placement.environments()
-    workers = [worker([DEVICE, RANKS, COMPILE, KERNELS, EXPERTS, FLOAT8], first_rank)]
-    workers += [worker([DEVICE, RANKS], environment) for environment in other_ranks]
-    workers += [worker([check], {}) for check in (LIBRARIES, DATA, STORE)]
+    first_rank, *other_ranks = launch_config.environments()
+    workers = [build_worker([DEVICE, RANKS, COMPILE, KERNELS, EXPERTS, FLOAT8], first_rank)]
+    workers += [build_worker([DEVICE, RANKS], environment) for environment in other_ranks]
+    workers += [build_worker([check], {}) for check in (LIBRARIES, DATA, STORE)]
     run_workers(workers)
 
-    outcomes = [Outcome(check.name, True, True, "No config was given.") for check in left_out]
-    outcomes += [outcome for each in workers for outcome in each.outcomes]
+    outcomes = [Outcome(check.name, ok=True, skipped=True, detail="No config was given.") for check in left_out]
+    outcomes += [outcome for worker in workers for outcome in worker.outcomes]
     checks = []
     for check in CHECKS:
         merged = _merge([outcome for outcome in outcomes if outcome.name == check.name])

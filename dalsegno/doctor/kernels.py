@@ -31,15 +31,15 @@ def check_attention_and_loss(config: RunConfig) -> str:
     gpu = machine.device.type == "cuda"
     vocab_size = config.model.vocab_size or (_GPU_VOCAB_SIZE if gpu else _CPU_VOCAB_SIZE)
     model = config.model.model_copy(update={"vocab_size": vocab_size})
-    config = config.model_copy(update={"model": model, "max_seq_len": _tokens(config, machine)})
+    config = config.model_copy(update={"model": model, "max_seq_len": _seq_len(config, machine)})
     workload = KernelWorkload.from_config(config, machine, microbatch_size=2 if gpu else 1)
     results = check_kernels(workload)
-    for kind, own in results.items():
-        working = [result.name for result in own if not result.fault]
-        if working and len(working) < len(own):
+    for kind, kernels in results.items():
+        working = [result.name for result in kernels if not result.fault]
+        if working and len(working) < len(kernels):
             key = "loss_kernel" if kind == "loss" else "attention_kernel"
             choice = "torch" if kind == "loss" and working[0] != "triton" else working[0]
-            raise Failure(_faults({kind: own}), f"Set {key}={choice}, which agrees.")
+            raise Failure(_faults({kind: kernels}), f"Set {key}={choice}, which agrees.")
     return _report(results, config.max_seq_len)
 
 
@@ -59,7 +59,7 @@ def check_experts(config: RunConfig) -> str:
     for matrix in experts.parameters():
         nn.init.normal_(matrix, std=config.model.d_model**-0.5, generator=generator)
 
-    tokens = _tokens(config, machine)
+    tokens = _seq_len(config, machine)
     inputs, output_grad = torch.randn(2, tokens, config.model.d_model, generator=generator, device=device)
     scores = torch.rand(tokens, count, generator=generator, device=device)
     scores[:, 0] = -1  # so that one expert gets no token, unless every token takes all
@@ -101,7 +101,7 @@ def check_float8(config: RunConfig) -> str:
     layers["ffn"].weight = weight
     use_float8(layers, config.float8, device, config.parallelism.tensor_degree)
 
-    tokens = _tokens(config, machine)
+    tokens = _seq_len(config, machine)
     tokens += -tokens % 16
     inputs = exact_in_float8(tokens, width)
     output_grad = exact_in_float8(tokens, hidden_size)
@@ -112,7 +112,7 @@ def check_float8(config: RunConfig) -> str:
     return _report({"float8": results}, tokens)
 
 
-def _tokens(config: RunConfig, machine: Machine) -> int:
+def _seq_len(config: RunConfig, machine: Machine) -> int:
     return config.max_seq_len if machine.device.type == "cuda" else min(config.max_seq_len, _CPU_TOKENS)
 
 
@@ -139,12 +139,16 @@ def _compare(
 
 
 def _faults(results: Mapping[str, Sequence[KernelResult]]) -> str:
-    faults = [f"{kind}: {each.name} {each.fault}" for kind, own in results.items() for each in own if each.fault]
+    """Describe the kernels that failed, or return an empty string if none did."""
+    faults = []
+    for kind, kernels in results.items():
+        faults += [f"{kind}: {kernel.name} {kernel.fault}" for kernel in kernels if kernel.fault]
     return "; ".join(faults)
 
 
 def _report(results: Mapping[str, Sequence[KernelResult]], tokens: int) -> str:
+    """Name the kernels that were checked, or raise if any of them failed."""
     if faults := _faults(results):
         raise RunError(faults.replace(". ", "; "))
-    names = [f"{result.name} {kind}" for kind, own in results.items() for result in own]
+    names = [f"{result.name} {kind}" for kind, kernels in results.items() for result in kernels]
     return f"Same as the plain version at length {tokens:,}: {', '.join(names)}"

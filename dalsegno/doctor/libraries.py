@@ -7,6 +7,7 @@ from dalsegno.config.run import RunConfig
 
 
 def check_libraries(config: RunConfig) -> str:
+    """Import everything that training needs, and return the main libraries' versions."""
     importlib.import_module("dalsegno.training.loop")
     packages = {
         "torch": "torch",

@@ -20,23 +20,26 @@ from llm.stores import Store, cache_root, open_store
 def check_data(config: RunConfig) -> str:
     """Read a sample of every source and validation set, and load the tokenizers. Raw files are not prepared."""
     data = config.data
-    settings = dict.fromkeys((data.validation or {}).values(), data.prepare)
-    settings |= {source.path: source.prepare or data.prepare for source in data.named_sources.values()}
+    prepare_by_path = {}
+    for path in (data.validation or {}).values():
+        prepare_by_path[path] = data.prepare
+    for source in data.named_sources.values():
+        prepare_by_path[source.path] = source.prepare or data.prepare
     if data.tokenizer:
         load_tokenizer(data.tokenizer)
-    found = []
-    for path, prepare in settings.items():
+    findings = []
+    for path, prepare in prepare_by_path.items():
         if splits := open_prepared(path):
             for split in filter(None, splits):
                 _read_last_shard(split)
-            found.append(f"{path} ({splits[0].rows:,} rows)")
+            findings.append(f"{path} ({splits[0].rows:,} rows)")
         else:
-            found.append(_read_raw_files(path, prepare, config))
-    return f"Read from {', '.join(found)}"
+            findings.append(_read_raw_files(path, prepare, config))
+    return f"Read from {', '.join(findings)}"
 
 
 def _read_last_shard(split: Split) -> None:
-    """The last shard is the smallest, and the one that a copy that was cut short lacks."""
+    """Read the tokenizer and the last shard, which is the smallest, and the one that an interrupted copy lacks."""
     split.tokenizer()
     entry = split.shards[-1]
     shard = read_shard(split.store, entry)
@@ -60,27 +63,27 @@ def check_store(config: RunConfig) -> str:
     """Try what a run does in each place that it writes to, on a probe file. The run folder is not claimed."""
     if not (config.save_folder or config.compile_cache or config.load_path):
         raise Skipped("The run has no save_folder.")
-    found = []
+    findings = []
     if config.save_folder:
         store = open_store(config.save_folder)
         if identity := store.read_json(RUN_FILE):
             check_version(f"The run folder {store.url}", identity.get("version"), RUN_VERSION)
         _probe(store, exclusive=True)
         _probe(open_store(cache_root()), exclusive=False)
-        found.append(f"{store.url} can be written")
+        findings.append(f"{store.url} can be written")
     if config.compile_cache:
         _probe(open_store(config.compile_cache), exclusive=False)
-        found.append(f"{config.compile_cache} can be written")
+        findings.append(f"{config.compile_cache} can be written")
     if config.load_path:
         from llm.locate import read_starting_model  # slow to import
 
         read_starting_model(config.save_folder, config.load_path, lambda stored: stored.description)
-        found.append("the starting weights are there")
-    return "; ".join(found)
+        findings.append("the starting weights are there")
+    return "; ".join(findings)
 
 
 def _probe(store: Store, exclusive: bool) -> None:
-    """`exclusive` also tries the locks and create-only writes that keep two jobs out of one run folder."""
+    """Write, read and delete a file. With `exclusive`, also try what keeps two jobs out of one run folder."""
     path = store.local_path()
     if path is None:
         _write_and_delete(store, f".doctor-{uuid.uuid4().hex}", exclusive)

@@ -45,7 +45,8 @@ class Worker:
         check = self.checks[len(self.outcomes)]
         failed = [outcome.name for outcome in self.outcomes if not outcome.ok and outcome.name in check.needs]
         if failed:
-            self.outcomes.append(Outcome(check.name, True, True, f"Not run, because the {failed[0]} check failed."))
+            detail = f"Not run, because the {failed[0]} check failed."
+            self.outcomes.append(Outcome(check.name, ok=True, skipped=True, detail=detail))
             return
         if self._process is None:
             self._start(log)
@@ -69,7 +70,7 @@ class Worker:
                 detail = f"Its imports timed out after {seconds:.0f} s."
                 cure = "The machine is overloaded, or the environment is on a slow disk. Run again, or raise --timeout."
             self.stop()
-            outcome = Outcome(check.name, False, False, detail, cure, seconds)
+            outcome = Outcome(check.name, ok=False, skipped=False, detail=detail, cure=cure, seconds=seconds)
         self.outcomes.append(outcome)
 
     def stop(self) -> None:
@@ -124,7 +125,8 @@ def run_workers(workers: Sequence[Worker]) -> None:
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(workers)) as threads:
         try:
-            list(threads.map(finish, workers, [Path(folder, f"{index}.log") for index in range(len(workers))]))
+            logs = [Path(folder, f"{index}.log") for index in range(len(workers))]
+            list(threads.map(finish, workers, logs))
         finally:
             # Not before all are done: a rank that left early would break the others' collectives.
             interrupted.set()
@@ -144,7 +146,8 @@ def run_check(check: Check, config: RunConfig) -> Outcome:
         skipped = True
     except Exception as error:  # Drivers, compilers and libraries raise errors of every type.
         detail, cure = _cause_and_cure(error, check.cure)
-    return Outcome(check.name, cure is None, skipped, detail, cure, time.monotonic() - started)
+    seconds = time.monotonic() - started
+    return Outcome(check.name, ok=cure is None, skipped=skipped, detail=detail, cure=cure, seconds=seconds)
 
 
 def _cause_and_cure(error: Exception, general_cure: str) -> tuple[str, str]:
@@ -158,8 +161,8 @@ def _cause_and_cure(error: Exception, general_cure: str) -> tuple[str, str]:
         return cause, rest[0] if rest else general_cure
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     # A compiler's message begins with its long command line.
-    telling = [line for line in lines if "error:" in line] or lines
-    return f"{type(error).__name__}: {' '.join(telling[:3])[:500]}", general_cure
+    error_lines = [line for line in lines if "error:" in line] or lines
+    return f"{type(error).__name__}: {' '.join(error_lines[:3])[:500]}", general_cure
 
 
 def _serve(pipe: Connection, config: RunConfig, environment: Mapping[str, str], log: Path) -> None:

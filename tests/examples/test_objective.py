@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import dalsegno
-from benchmarks.memory import Peak
+from benchmarks.memory import PeakMemoryTracker
 from dalsegno import CausalObjective, UserError
 from dalsegno.models.exporting import export
 from dalsegno.planning.sizing import MemoryEstimator
@@ -158,7 +158,7 @@ def test_the_plan_allows_for_the_full_logits():
     overrides = ["model.vocab_size=8192", "model.d_model=16", "model.n_layers=1", "callbacks.averaging={}"]
     config = dalsegno.load_config(ROOT / "examples/objective.yaml", overrides)
     estimator = MemoryEstimator(config, gpu=False, dtype=torch.float32, compile=False)
-    net, objective, peak = build(128, **config.model.model_dump()), LabelSmoothing(), Peak([])
+    net, objective, peak = build(128, **config.model.model_dump()), LabelSmoothing(), PeakMemoryTracker([])
     with peak:
         objective(net, batch_of(objective, tokens(4, 128))).loss.backward()
-    assert 1 <= estimator.memory(config.parallelism, 1, 1, 4).activations / peak.peak < 1.6
+    assert 1 <= estimator.memory(config.parallelism, 1, 1, 4).activations / peak.peak_bytes < 1.6

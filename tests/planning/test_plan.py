@@ -56,9 +56,9 @@ def compare_memory(settings, world, fake):
     assert memory.compare(load_config(settings[0], settings[1:]), world, fake)["ratio"] == pytest.approx(1, abs=0.2)
 
 
-@pytest.mark.parametrize("shape", memory.REAL)
+@pytest.mark.parametrize("shape", memory.REAL_RUNS)
 def test_memory_is_near_the_measured_peak(tmp_path, shape):
-    Launch(tmp_path, compare_memory, (memory.REAL[shape], 1, False)).expect()
+    Launch(tmp_path, compare_memory, (memory.REAL_RUNS[shape], 1, False)).expect()
 
 
 def test_memory_is_near_that_of_a_large_run_on_paper(tmp_path):
