@@ -1,4 +1,4 @@
-# `tiny` as a discrete flow from masks to text.
+# `tiny` trained by discrete flow matching, which turns mask tokens into text.
 extends: tiny
 
 model:

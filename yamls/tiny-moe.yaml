@@ -1,4 +1,4 @@
-# `tiny` with eight experts in each block, and as many active parameters.
+# `tiny` with eight experts in each block, two for each token, and the same number of active parameters.
 extends: tiny
 
 model:

@@ -1,4 +1,4 @@
-# `tiny` with a trunk of three blocks, and three heads for the next three tokens.
+# `tiny` with multi-token prediction: three shared blocks, then one block as the head for each of the next three tokens.
 extends: tiny
 max_duration: 300ba
 

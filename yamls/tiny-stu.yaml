@@ -1,4 +1,4 @@
-# `tiny` with spectral layers in turn with sliding-window attention.
+# `tiny` with spectral (STU) layers and sliding-window attention in alternate blocks.
 extends: tiny
 
 model:

@@ -1,4 +1,4 @@
-# Two or three minutes on two CPU cores, with no download: the corpus is Python's own standard library.
+# The demo. It trains in two or three minutes on two CPU cores, on the source of Python's standard library.
 max_seq_len: 128
 max_duration: 400ba
 global_train_batch_size: 16
@@ -8,7 +8,7 @@ model:
   n_layers: 4
   n_heads: 2
   activation: relu2
-  norm: layernorm  # a CPU has a fused kernel for it, and none for RMSNorm
+  norm: layernorm  # on a CPU, torch has a fused kernel for LayerNorm but not for RMSNorm
   qk_norm: true
   embedding_norm: true
   init: {std: fan_in, embedding_std: 1.0, output_std: zero, residual: zero}
@@ -24,7 +24,7 @@ optimizer:
   groups: {embedding: {lr: 0.3}, output: {lr: 0.008}}
 scheduler: {name: wsd, t_decay: 0.6dur}
 callbacks:
-  averaging: {recent: {method: polynomial}}  # ahead of the live weights until the rate has decayed
+  averaging: {recent: {method: polynomial}}  # has a lower loss than the trained weights until the learning rate decays
 
 eval_first: true
 eval_interval: 200ba

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs/tutorial.md"
 # A block of commands, and the block of output that may follow it.
 STEP = re.compile(r"^```sh\n(?P<commands>.*?)^```\n(?:\n```text\n(?P<output>.*?)^```\n)?", re.MULTILINE | re.DOTALL)
+TORCH_WARNING = re.compile(r"^.*/torch/utils/_pytree\.py:\d+\].*\n", re.MULTILINE)  # caused by importing torchao
 
 
 class Shell:
@@ -55,7 +56,7 @@ def refresh_page():
 
         def with_new_output(step):
             block = f"```sh\n{step['commands']}```\n"
-            output = shell.run(step["commands"]).replace(f"{shell.folder}/", "")
+            output = TORCH_WARNING.sub("", shell.run(step["commands"]))
             if not output:
                 return block
             lines = "".join(f"{line.rstrip()}\n" for line in output.splitlines())
