@@ -57,6 +57,7 @@ def refresh_page():
         def with_new_output(step):
             block = f"```sh\n{step['commands']}```\n"
             output = TORCH_WARNING.sub("", shell.run(step["commands"]))
+            output = output.replace(f"{shell.folder}/", "")
             if not output:
                 return block
             lines = "".join(f"{line.rstrip()}\n" for line in output.splitlines())
