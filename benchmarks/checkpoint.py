@@ -50,6 +50,7 @@ def _load_config(save_folder: Path, num_saves: int, save_interval: int) -> RunCo
         "global_train_batch_size=1",
         "compile=false",
         "eval_interval=null",
+        "eval_first=false",
         f"max_duration={num_saves * save_interval + 1}ba",
         f"save_folder={save_folder}",
         f"save_interval={save_interval}ba",

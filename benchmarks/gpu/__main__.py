@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import ROOT, log_progress, parser
+from benchmarks.common import ROOT, argument_parser, log_progress
 from benchmarks.gpu import bundle
 from benchmarks.gpu.cases import CASES, check_overrides
 from benchmarks.gpu.results import Results
@@ -25,7 +25,7 @@ PARTS = ("tests", "resume", *CASES)
 
 
 def parse_arguments() -> argparse.Namespace:
-    options = parser(__doc__)
+    options = argument_parser(__doc__)
     options.prog = "python -m benchmarks.gpu"
     options.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; default: all")
     options.add_argument(
