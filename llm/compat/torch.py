@@ -123,7 +123,10 @@ def default_store() -> dist.Store:
 
 
 def set_process_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    dist.distributed_c10d._set_pg_timeout(timeout, group)
+    """Later releases of torch have a public name for this, and warn of the private one."""
+    c10d: Any = dist.distributed_c10d
+    set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout
+    set_timeout(timeout, group)
 
 
 def functional_all_gather(x: Tensor, group_size: int, group_name: str) -> Tensor:
