@@ -42,12 +42,13 @@ class HarnessModel(TemplateLM):
         device: str = "auto",
         batch_size: int | str = 1,
         max_batch_size: int | None = None,
+        trust_code: bool = False,
     ) -> None:
         """A batch has as many tokens as `batch_size` full-length sequences. `auto` means `max_batch_size`, or 8."""
         super().__init__()
         if device not in _DEVICES:
             raise UserError(f"The device {device!r} is not cpu or cuda. Choose among GPUs with CUDA_VISIBLE_DEVICES.")
-        self.model = load_model(path, _DEVICES[device], average)
+        self.model = load_model(path, _DEVICES[device], average, trust_code)
         require_causal(self.model.net)
         self._device = self.model.net.device
         if str(batch_size).startswith("auto"):

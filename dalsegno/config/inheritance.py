@@ -4,6 +4,7 @@ from typing import Any
 
 from llm.checkpoint.description import TRAINING_ONLY
 from llm.config.base import seconds
+from llm.config.custom import custom_targets
 from llm.errors import UserError
 
 RawConfig = dict[str, Any]
@@ -40,7 +41,20 @@ def inherit_architecture(config: RawConfig) -> RawConfig:
     merged.update(config)
     stored_architecture = _without_training_keys(description.model.model_dump())
     merged["model"] = _deep_merge(stored_architecture, config.get("model", {}))
+    _refuse_inherited_code(config, merged)
     return merged
+
+
+def _refuse_inherited_code(config: RawConfig, merged: RawConfig) -> None:
+    """A class that only the stored model names would be imported without the user's having asked for it."""
+    stated = custom_targets(config)
+    inherited = [f"{key}: {target}" for key, target in custom_targets(merged).items() if stated.get(key) != target]
+    if inherited:
+        raise UserError(
+            f"The model at load_path needs code from outside dalsegno ({', '.join(inherited)}), and a target is never "
+            "inherited, since training would import and run it. If you trust that code, state it with its args in your "
+            "own config."
+        )
 
 
 def _without_training_keys(section: RawConfig, prefix: str = "") -> RawConfig:

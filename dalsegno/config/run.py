@@ -171,7 +171,7 @@ class RunConfig(Section):
         return conflicts
 
     def _model_conflicts(self) -> dict[str, str]:
-        """Where the model does not fit the objective or the data."""
+        """Where the model does not fit the objective, the data or tensor parallelism."""
         model = self.model
         conflicts = {}
         if self.objective.name == "flow_matching":
@@ -181,23 +181,16 @@ class RunConfig(Section):
                 conflicts["model.init.residual"] = "flow matching's gates start at zero too, so no block would learn"
         if self.objective.name == "multi_token" and self.objective.heads > model.n_layers:
             conflicts["objective.heads"] = f"each takes one of the {model.n_layers} layers"
-        if "spectral" in model.mixers:
-            if self.data.document_masking:
-                conflicts["data.document_masking"] = "convolutions cross documents"
-            if model.spectral.num_filters > self.max_seq_len:
-                conflicts["model.spectral.num_filters"] = "exceeds max_seq_len"
-        return conflicts
+        tensor_degree = self.parallelism.tensor_degree
+        return conflicts | model.run_conflicts(self.max_seq_len, self.data.document_masking, tensor_degree)
 
     def _parallelism_conflicts(self) -> dict[str, str]:
         """Where the layout does not fit the model or the kernels, whatever the number of ranks."""
         model = self.model
         tensor_degree = self.parallelism.tensor_degree
         expert_degree = self.parallelism.expert_degree
-        has_attention = set(model.mixers) != {"spectral"}
         num_experts = model.moe.num_experts if model.moe else 1
         conflicts = {}
-        if has_attention and model.kv_heads % tensor_degree != 0:
-            conflicts["parallelism.tensor_degree"] = f"must divide the {model.kv_heads} key-value heads"
         if num_experts % expert_degree != 0:
             conflicts["parallelism.expert_degree"] = f"{expert_degree} does not divide model.moe.num_experts"
         if self.compile is True and self.selective_would_break:

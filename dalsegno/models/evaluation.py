@@ -43,7 +43,7 @@ def evaluate(job: EvalJob) -> dict[str, Any]:
 
     # The task is read first, so that a malformed file is reported before the model takes its time to load.
     items = ranks.on_rank_zero(lambda: read_items(job.task) if job.task else [])
-    model = _local_result(parallel_dims, lambda: load_model(job.model, job.device, job.average))
+    model = _local_result(parallel_dims, lambda: load_model(job.model, job.device, job.average, job.trust_code))
     origins = set(ranks.all_gather(model.origin))
     if len(origins) > 1:
         raise UserError(f"The ranks found {' and '.join(sorted(origins))}. Name one checkpoints/step-N.")

@@ -22,6 +22,7 @@ def export(
     format: str = "auto",
     average: str | None = None,
     overwrite: bool = False,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Write the weights and tokenizer of the model at `location` to `out`.
 
@@ -29,7 +30,7 @@ def export(
     """
     destination = ExportDestination(out, overwrite)
     torch_dtype = getattr(torch, dtype)
-    model = load_model(location, "cpu", average)
+    model = load_model(location, "cpu", average, trust_code)
     result: dict[str, Any] = {"path": destination.store.url, "made_from": model.origin, "dtype": dtype}
 
     family, unsupported = choose_family(model.net)
@@ -82,6 +83,7 @@ def average_models(
     *,
     average: str | None = None,
     overwrite: bool = False,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Write the weighted mean of stored models in our own format. Only two are in memory at a time."""
     if len(locations) < 2:
@@ -92,16 +94,19 @@ def average_models(
         raise UserError(f"--weights needs {len(locations)} numbers above 0, one for each model in turn.")
     destination = ExportDestination(out, overwrite)
 
-    mean = load_model(locations[0], "cpu", average)
+    mean = load_model(locations[0], "cpu", average, trust_code)
     mean_tensors = mean.net.state_dict()
     origins = [mean.origin]
     for index in range(1, len(locations)):
-        model = load_model(locations[index], "cpu", average)
+        model = load_model(locations[index], "cpu", average, trust_code)
         _check_compatible(mean, model)
         # A running mean leaves a tensor that all models share, such as the spectral filters, exactly as it is.
         fraction = weights[index] / sum(weights[: index + 1])
         for name, tensor in model.net.state_dict().items():
-            mean_tensors[name].lerp_(tensor, fraction)
+            if tensor.is_floating_point():
+                mean_tensors[name].lerp_(tensor, fraction)
+            elif not torch.equal(mean_tensors[name], tensor):
+                raise UserError(f"{name} differs in {mean.origin} and {model.origin}, and {tensor.dtype} has no mean.")
         origins.append(model.origin)
         del model  # before the next one is loaded
 

@@ -8,6 +8,8 @@ from dalsegno.models.weights import load_weights
 from dalsegno.planning.machine import pick_device
 from llm.checkpoint.description import ModelDescription
 from llm.checkpoint.stored import StoredModel
+from llm.config.custom import custom_targets
+from llm.errors import UserError
 from llm.eval.text_generator import TextGenerator
 from llm.locate import read_stored_model
 from llm.model.transformer import Transformer
@@ -22,14 +24,19 @@ class LoadedModel(TextGenerator):
     origin: str  # where the weights came from, such as "step 600 of runs/mine"
 
 
-def load_model(location: str, device: str = "auto", average: str | None = None) -> LoadedModel:
+def load_model(
+    location: str, device: str = "auto", average: str | None = None, trust_code: bool = False
+) -> LoadedModel:
     """Load a run folder's newest intact checkpoint, a `step-N` folder, an export, a Hugging Face folder or `hf:NAME`.
 
     `device` is auto, cpu or gpu. `average` names one of a checkpoint's weight averages, to load instead of its weights.
+    A model that names a class of the user's own is refused unless `trust_code` is true, as loading runs that code.
     """
 
     def load(stored: StoredModel) -> LoadedModel:
         description = stored.description
+        if trust_code is not True:  # a harness may pass on text such as "no"
+            _refuse_custom_code(description, stored.name)
         tokenizer = stored.tokenizer()
         objective = build_scoring_objective(description.objective, description.model)
         with torch.device("meta"):
@@ -39,3 +46,15 @@ def load_model(location: str, device: str = "auto", average: str | None = None) 
         return LoadedModel(net.eval(), description.objective, tokenizer, description, stored.name)
 
     return read_stored_model(str(location), load, average)
+
+
+def _refuse_custom_code(description: ModelDescription, model_name: str) -> None:
+    """Whoever wrote a stored model chose its targets and their arguments, and could run anything through them."""
+    targets = custom_targets(description.model_dump())
+    if targets:
+        listing = ", ".join(f"{target} ({key})" for key, target in targets.items())
+        raise UserError(
+            f"{model_name} needs code from outside dalsegno: {listing}. Loading the model would import and run it. "
+            "If you trust both that code and whoever stored the model, pass --trust-code (trust_code=True in Python "
+            "and in the harness's --model_args)."
+        )

@@ -73,8 +73,11 @@ def differences(first: ModelConfig, second: ModelConfig) -> dict[str, tuple[Any,
 
 def _effective_settings(model: ModelConfig) -> dict[str, Any]:
     """The model's settings with defaults resolved, less those that do not affect its output."""
-    mixers = [model.mixer(layer) for layer in range(model.n_layers)]
-    settings = flatten(model.model_dump()) | {
+    dumped = model.model_dump()
+    mixers = [dumped["mixers"][layer % len(model.mixers)] for layer in range(model.n_layers)]
+    feed_forward = dumped.pop("feed_forward")  # compared whole, since a name and a target share no key
+    settings = flatten(dumped) | {
+        "feed_forward": feed_forward,
         "n_kv_heads": model.kv_heads,
         "head_dim": model.head_size,
         "ffn_hidden_size": model.ffn_size,
@@ -84,7 +87,7 @@ def _effective_settings(model: ModelConfig) -> dict[str, Any]:
     }
     settings |= _moe_settings(model)
     settings.pop("moe", None)
-    ignored = (*TRAINING_ONLY, "pad_vocab_to", "moe.every", *_unused_prefixes(model, mixers))
+    ignored = (*TRAINING_ONLY, "pad_vocab_to", "moe.every", *_unused_prefixes(model))
     return {key: value for key, value in settings.items() if not key.startswith(ignored)}
 
 
@@ -117,17 +120,17 @@ def _moe_settings(model: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _unused_prefixes(model: ModelConfig, mixers: list[Any]) -> list[str]:
+def _unused_prefixes(model: ModelConfig) -> list[str]:
     """Prefixes of the keys that configure a part which this model does not have."""
+    if model.custom_layers:
+        return []  # a user's class may read any key
     has_dense_layers = len(_moe_layers(model)) < model.n_layers
     has_shared_experts = model.moe is not None and model.moe.shared_experts > 0
     is_used = {
         "rope_": model.positions == "rope",
         "alibi_": model.positions == "alibi",
-        "window_": "window" in mixers,
-        "spectral.": "spectral" in mixers,
         "activation": has_dense_layers,
         "ffn_hidden_size": has_dense_layers,
         "ffn_bias": has_dense_layers or has_shared_experts,
     }
-    return [prefix for prefix, used in is_used.items() if not used]
+    return [prefix for prefix, used in is_used.items() if not used] + model.unused_mixer_keys

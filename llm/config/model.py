@@ -6,9 +6,14 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from llm.config.base import Probability, Section, raise_conflicts
+from llm.config.custom import CustomConfig, name_or_custom
 
 Activation = Literal["swiglu", "gelu", "gelu_tanh", "relu2"]
-Mixer = Literal["attention", "window", "spectral"]
+# Each name is that of a file in llm/model/mixers/ or llm/model/feed_forwards/.
+MixerName = Literal["attention", "window", "spectral"]
+FeedForwardName = Literal["dense"]
+MixerChoice = Annotated[MixerName | CustomConfig, name_or_custom(MixerName)]
+FeedForwardChoice = Annotated[FeedForwardName | CustomConfig, name_or_custom(FeedForwardName)]
 
 
 class InitConfig(Section):
@@ -148,8 +153,13 @@ class ModelConfig(Section):
     """Dropout on the attention weights."""
     attention_soft_cap: PositiveFloat | None = None
     """If set to c, attention scores become c·tanh(score/c), before ALiBi is added."""
-    mixers: Annotated[tuple[Mixer, ...], Field(min_length=1)] = ("attention",)
-    """The token mixer of each block, as a pattern that repeats: full attention, sliding-window attention or an STU."""
+    mixers: Annotated[tuple[MixerChoice, ...], Field(min_length=1)] = ("attention",)
+    """The token mixer of each block, as a pattern that repeats: full attention, sliding-window attention or an STU.
+
+    An entry may also name [your own class](extending.md), as `{target: ..., args: ...}`.
+    """
+    feed_forward: FeedForwardChoice = "dense"
+    """The feed-forward of each block that has no experts: `dense`, or [your own class](extending.md)."""
     window_size: PositiveInt = 1024
     """In a `window` layer, a query sees itself and this many keys before it."""
     spectral: SpectralConfig = SpectralConfig()
@@ -159,9 +169,56 @@ class ModelConfig(Section):
     init: InitConfig = InitConfig()
     """The initial weights."""
 
-    def mixer(self, layer: int) -> Mixer:
+    def mixer(self, layer: int) -> MixerName | CustomConfig:
         """The token mixer of this block."""
         return self.mixers[layer % len(self.mixers)]
+
+    def mixer_name(self, layer: int) -> str:
+        """The name of this block's mixer, or its target if it is the user's own."""
+        mixer = self.mixer(layer)
+        return mixer.target if isinstance(mixer, CustomConfig) else mixer
+
+    def feed_forward_of(self, layer: int) -> FeedForwardName | Literal["moe"] | CustomConfig:
+        """The feed-forward of this block."""
+        if self.moe and self.moe.is_in(layer):
+            return "moe"
+        return self.feed_forward
+
+    @property
+    def custom_layers(self) -> list[CustomConfig]:
+        """The mixers and the feed-forward that are the user's own."""
+        return [choice for choice in (*self.mixers, self.feed_forward) if isinstance(choice, CustomConfig)]
+
+    @property
+    def unused_mixer_keys(self) -> list[str]:
+        """The prefixes of the keys that configure only mixers which this model does not have."""
+        prefixes = {"window": "window_", "spectral": "spectral."}
+        return [prefix for name, prefix in prefixes.items() if name not in self.mixers]
+
+    def run_conflicts(self, max_seq_len: int, document_masking: bool, tensor_degree: int) -> dict[str, str]:
+        """Where the layers do not fit the rest of a run, by full key, as far as that is known without torch.
+
+        A layer needs no rule here to be safe. What its class does not declare is refused when the class is loaded.
+        """
+        conflicts = {}
+        has_attention = "attention" in self.mixers or "window" in self.mixers
+        if has_attention and self.kv_heads % tensor_degree != 0:
+            conflicts["parallelism.tensor_degree"] = f"must divide the {self.kv_heads} key-value heads"
+        if "spectral" in self.mixers:
+            if document_masking:
+                conflicts["data.document_masking"] = "convolutions cross documents"
+            if self.spectral.num_filters > max_seq_len:
+                conflicts["model.spectral.num_filters"] = "exceeds max_seq_len"
+        if self.custom_layers and tensor_degree > 1:
+            target = self.custom_layers[0].target
+            conflicts["parallelism.tensor_degree"] = f"must be 1, since {target} has no tensor-parallel plan"
+        return conflicts
+
+    def warnings(self) -> list[str]:
+        """What to tell the user at start-up about settings that are allowed and seldom meant."""
+        if set(self.mixers) == {"spectral"} and self.spectral.form == "original" and not self.spectral.use_hankel_l:
+            return ["The original spectral form cancels odd lags, so without attention no token sees the one before."]
+        return []
 
     @property
     def expert_size(self) -> int:
@@ -195,6 +252,8 @@ class ModelConfig(Section):
             conflicts["moe.layers"] = f"blocks count from 0, and there are {self.n_layers}"
         if len(self.mixers) > self.n_layers:
             conflicts["mixers"] = f"names more than the {self.n_layers} layers"
+        if self.feed_forward != "dense" and all(self.feed_forward_of(layer) == "moe" for layer in range(self.n_layers)):
+            conflicts["feed_forward"] = "has no effect, since every block has experts; set moe.every or moe.layers"
         if self.head_dim is None and self.d_model % self.n_heads != 0:
             conflicts["n_heads"] = f"{self.n_heads} does not divide d_model ({self.d_model})"
         elif self.positions == "rope" and self.head_size % 2 != 0:

@@ -13,6 +13,7 @@ class EvalJob(Section):
     data: str | None = None
     task: TaskConfig | None = None
     average: str | None = None
+    trust_code: bool = False
     device: Literal["auto", "cpu", "gpu"] = "auto"
     limit: int | None = None  # on the number of sequences of `data`
     seq_len: int | None = None

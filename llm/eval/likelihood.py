@@ -120,7 +120,8 @@ def _needs_decoding_path(net: Transformer) -> bool:
     if config.moe and config.moe.capacity_factor:
         return True  # experts then drop no tokens, so a score does not depend on the rest of the batch
     # On a GPU, these would otherwise compile an attention mask for each shape of batch.
-    has_custom_mask = "window" in config.mixers or config.positions == "alibi" or bool(config.attention_soft_cap)
+    has_window = any(window is not None for window in net.attention_windows.values())
+    has_custom_mask = has_window or config.positions == "alibi" or bool(config.attention_soft_cap)
     return has_custom_mask and net.device.type == "cuda"
 
 

@@ -1,4 +1,4 @@
-"""torch's attention kernels, called by name. B sequences, L tokens, H heads, D channels a head."""
+"""torch's attention kernels, called by name. Shapes: B sequences, L tokens, H heads, D channels in a head."""
 
 import importlib.util
 import inspect
@@ -31,7 +31,7 @@ _CUDNN_NEEDS_CONTIGUOUS_QUERIES = not compiler_knows_cudnn_layout()
 def sdpa(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, causal: bool, dropout: float, kernel: str | None
 ) -> Tensor:
-    """Scaled dot-product attention on [B, H, L, D], by the named kernel and no other.
+    """Scaled dot-product attention on [B, H, L, D], by the named kernel and no other, or by torch's choice.
 
     The choice is made here, inside the compiled graph, so that it is part of the compile cache's key.
     """
@@ -62,5 +62,5 @@ def varlen(q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, *, causal: bool,
     window_size = causal_window if causal else two_sided_window
     options = {"enable_gqa": True} if "enable_gqa" in _VARLEN_OPTIONS else {}
     flat = [x.flatten(0, 1) for x in (q, k, v)]
-    mixed = varlen_attn(*flat, boundaries, boundaries, length, length, window_size=window_size, **options)  # type: ignore[arg-type, call-arg, misc]
-    return mixed.view(q.shape)  # type: ignore[union-attr]
+    attended = varlen_attn(*flat, boundaries, boundaries, length, length, window_size=window_size, **options)  # type: ignore[arg-type, call-arg, misc]
+    return attended.view(q.shape)  # type: ignore[union-attr]

@@ -8,7 +8,7 @@ LossKernel = Literal["eager", "compiled", "triton"]
 
 @dataclass(frozen=True)
 class Kernels:
-    """The defaults run everywhere, and leave the choice of an attention kernel to torch."""
+    """The kernels for attention and the loss. The defaults run everywhere, and leave attention's kernel to torch."""
 
-    attention: dict[str, str] = field(default_factory=dict)  # a kernel's name for each kind of attention layer
+    attention: dict[str, str] = field(default_factory=dict)  # a kernel's name by the mixer's name
     loss: LossKernel = "eager"

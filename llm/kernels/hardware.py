@@ -1,36 +1,61 @@
-"""What a device can do: its matmul rate (the denominator of MFU), its memory, and whether torch can run on it."""
+"""What a device can do: its peak FLOP/s (the denominator of MFU), its memory, and whether torch can run on it."""
 
 import re
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from llm.errors import UserError
 
-# Dense 16-bit TFLOP/s and GB, from the makers' data sheets. The first name found in the device's name counts.
+
+class DataSheet(NamedTuple):
+    """A GPU's figures as its maker gives them."""
+
+    tflops: int  # of dense 16-bit matmuls
+    memory_gb: int
+
+
+# The first name that is found in the device's name counts, so a variant stands before its plain model.
 GPUS = {
-    "GB200": (2500, 186), "B200": (2250, 180), "H200 NVL": (835, 141), "H200": (989, 141), "H100 NVL": (835, 94),
-    "H100 PCIe": (756, 80), "H100": (989, 80), "A100": (312, 80), "A10G": (70, 24), "A10": (125, 24), "A40": (150, 48),
-    "L40S": (362, 48), "L40": (181, 48), "L4": (121, 24), "T4": (65, 16), "V100 PCIe": (112, 16), "V100": (125, 16),
-    "RTX 4090": (165, 24), "RTX 3090": (71, 24), "MI300X": (1307, 192),
-}  # fmt: skip
+    "GB200": DataSheet(2500, 186),
+    "B200": DataSheet(2250, 180),
+    "H200 NVL": DataSheet(835, 141),
+    "H200": DataSheet(989, 141),
+    "H100 NVL": DataSheet(835, 94),
+    "H100 PCIe": DataSheet(756, 80),
+    "H100": DataSheet(989, 80),
+    "A100": DataSheet(312, 80),
+    "A10G": DataSheet(70, 24),
+    "A10": DataSheet(125, 24),
+    "A40": DataSheet(150, 48),
+    "L40S": DataSheet(362, 48),
+    "L40": DataSheet(181, 48),
+    "L4": DataSheet(121, 24),
+    "T4": DataSheet(65, 16),
+    "V100 PCIe": DataSheet(112, 16),
+    "V100": DataSheet(125, 16),
+    "RTX 4090": DataSheet(165, 24),
+    "RTX 3090": DataSheet(71, 24),
+    "MI300X": DataSheet(1307, 192),
+}
 CURRENT_TORCH_COMMAND = "uv pip install --overrides overrides.txt ."
 
 _MEMORY_SIZE = re.compile(r" (\d+) ?G(?:I?B)?(?= )")
 _ARCHITECTURE = re.compile(r"(sm|compute)_(\d+)(\d)([af]?)")
 
 
-def data_sheet(name: str) -> tuple[int, int] | None:
-    """The TFLOP/s and GB of the GPU with this name. A size in the name, as in A100-SXM4-40GB, overrides the table's."""
+def data_sheet(name: str) -> DataSheet | None:
+    """The figures of the GPU with this name. A size in the name, as in A100-SXM4-40GB, overrides the table's."""
     words = " " + re.sub(r"[-_\s]+", " ", name.upper()) + " "
-    if " MIG " in words:  # a slice of a GPU has neither its rate nor its memory
+    if " MIG " in words:  # a slice of a GPU has neither its speed nor its memory
         return None
     size = _MEMORY_SIZE.search(words)
     words = _MEMORY_SIZE.sub("", words)
-    for model, (tflops, usual_gb) in GPUS.items():
+    for model, sheet in GPUS.items():
         if f" {model.upper()} " in words:
-            return tflops, int(size[1]) if size else usual_gb
+            return sheet._replace(memory_gb=int(size[1])) if size else sheet
     return None
 
 
@@ -64,34 +89,46 @@ def check_torch_supports(device: torch.device) -> None:
     if has_kernels(capability, architectures):
         return
     if capability < min(built_for):
-        cure = "Install a torch built with CUDA 12.6, as `pip install .` does in a new environment."
+        advice = "Install a torch built with CUDA 12.6, as `pip install .` does in a new environment."
     elif capability > max(built_for):
-        cure = f"Install a newer torch, as `{CURRENT_TORCH_COMMAND}` does."
+        advice = f"Install a newer torch, as `{CURRENT_TORCH_COMMAND}` does."
     else:
-        cure = f"Install a build of torch that has sm_{capability[0]}{capability[1]}."
+        advice = f"Install a build of torch that has sm_{capability[0]}{capability[1]}."
     gpu = f"{torch.cuda.get_device_name(device)} has compute capability {capability[0]}.{capability[1]}"
-    raise UserError(f"{gpu}, and torch {torch.__version__} has kernels only for {', '.join(architectures)}. {cure}")
+    build = f"torch {torch.__version__} has kernels only for {', '.join(architectures)}"
+    raise UserError(f"{gpu}, and {build}. {advice}")
 
 
 def listed_flops(name: str) -> float | None:
-    return sheet[0] * 1e12 if (sheet := data_sheet(name)) else None
+    """The FLOP/s on the data sheet of the GPU with this name."""
+    sheet = data_sheet(name)
+    return None if sheet is None else sheet.tflops * 1e12
 
 
 def measured_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.2) -> float:
-    """The best rate of a large product, over about `seconds`."""
-    size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
-    a = torch.rand(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    out, best, deadline = a @ a, float("inf"), time.perf_counter() + seconds
-    while best == float("inf") or time.perf_counter() < deadline:
-        out[0, 0].item()
+    """The FLOP/s of the fastest among large matmuls that are repeated for about `seconds`."""
+    if device.type == "cuda":
+        size = 8192
+    elif dtype == torch.float32:
+        size = 1024
+    else:
+        size = 256  # many CPUs are slow at 16 bits
+    matrix = torch.rand(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    out = matrix @ matrix
+    deadline = time.perf_counter() + seconds
+    durations: list[float] = []
+    while not durations or time.perf_counter() < deadline:
+        out[0, 0].item()  # reading a value waits for the device
         start = time.perf_counter()
-        torch.mm(a, a, out=out)[0, 0].item()
-        best = min(best, time.perf_counter() - start)
-    return 2 * size**3 / best
+        torch.mm(matrix, matrix, out=out)[0, 0].item()
+        durations.append(time.perf_counter() - start)
+    return 2 * size**3 / min(durations)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
-    """The rate of one device, and where it comes from."""
-    if device.type == "cuda" and dtype != torch.float32 and (rate := listed_flops(torch.cuda.get_device_name(device))):
-        return rate, "data sheet"
+    """The peak FLOP/s of one device, and where that figure comes from."""
+    if device.type == "cuda" and dtype != torch.float32:
+        flops = listed_flops(torch.cuda.get_device_name(device))
+        if flops:
+            return flops, "data sheet"
     return measured_flops(device, dtype), "measured"

@@ -24,15 +24,16 @@ class KernelResult(NamedTuple):
 
 
 def agrees(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    for ours, plain in zip(actual, expected, strict=True):
-        error = (ours.float() - plain.float()).norm()
-        if not error <= _TOLERANCE * plain.float().norm():  # NaN fails too
+    """Whether each tensor is as close to its reference as 16-bit rounding allows."""
+    for tensor, reference in zip(actual, expected, strict=True):
+        error = (tensor.float() - reference.float()).norm()
+        if not error <= _TOLERANCE * reference.float().norm():  # NaN fails too
             return False
     return True
 
 
 def race(trials: Mapping[str, Trial], plain: Trial, device: torch.device) -> list[KernelResult]:
-    """A result for each trial, in their order."""
+    """Check each trial against `plain`, and time those that agree with it. The results are in the trials' order."""
     expected = plain()
     return [_run(name, trial, expected, device) for name, trial in trials.items()]
 

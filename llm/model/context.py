@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -12,54 +13,71 @@ if TYPE_CHECKING:
 
 
 class Context(NamedTuple):
-    masks: dict[str, Mask]  # for each kind of attention in the model
-    rope: tuple[Tensor, Tensor] | None = None
-    filters: Tensor | None = None  # [L, K], for spectral layers
-    real: Tensor | None = None  # [B, L], false at padding
-    time: Tensor | None = None  # [B, cond_dim], under flow matching
+    """What a mixer or feed-forward may need to know besides its input. It is built once for each forward pass.
+
+    `positions`, `documents`, `token_mask` and `time` are public. The other fields serve the built-in layers.
+    """
+
+    masks: dict[str, Mask]  # by the name of each mixer that needs an attention mask
+    rope: tuple[Tensor, Tensor] | None = None  # cosines and sines
+    tables: dict[str, Tensor] | None = None  # from the mixers' `shared_tables`
+    positions: Tensor | None = None  # [batch or 1, length]; under document masking, each document counts from 0
+    documents: Tensor | None = None  # [batch, length]: each token's document, under document masking
+    token_mask: Tensor | None = None  # [batch, length]: false at padding, which comes last
+    time: Tensor | None = None  # [batch, cond_dim]: the embedded time, under flow matching
+    seq_len: int = 0
     decoding: bool = False
-    length: int = 0  # L
+    # Only while decoding: builds the context of the cached and the new tokens together, as if there were no cache.
+    whole_sequence: Callable[[], Context] | None = None
 
 
 class LayerCache:
-    """One mixer's past: tensors [B, T, ...] that grow along T."""
+    """One mixer's decoding cache: tensors [batch, tokens, ...], such as keys and values, that grow with each token."""
 
     def __init__(self) -> None:
         self.length = 0
         self._buffers: list[Tensor] = []
 
     def extend(self, *new: Tensor) -> list[Tensor]:
-        """Append to each tensor, and return all of each so far."""
-        start, end = self.length, self.length + new[0].shape[1]
+        """Append the new tokens' part of each tensor, and return each tensor for all tokens so far."""
+        start = self.length
+        end = start + new[0].shape[1]
         if not self._buffers or end > self._buffers[0].shape[1]:
-            grown = [part.new_empty(part.shape[0], 2 * end, *part.shape[2:]) for part in new]
-            for target, old in zip(grown, self._buffers, strict=False):
-                target[:, :start] = old[:, :start]
-            self._buffers = grown
+            self._grow(new, capacity=2 * end)
         for buffer, part in zip(self._buffers, new, strict=True):
             buffer[:, start:end] = part
         self.length = end
         return [buffer[:, :end] for buffer in self._buffers]
 
+    def _grow(self, examples: tuple[Tensor, ...], capacity: int) -> None:
+        grown = [example.new_empty(example.shape[0], capacity, *example.shape[2:]) for example in examples]
+        for new_buffer, old_buffer in zip(grown, self._buffers, strict=False):  # at first there are no old ones
+            new_buffer[:, : self.length] = old_buffer[:, : self.length]
+        self._buffers = grown
+
 
 class Cache:
+    """The decoding cache (KV cache) of a whole model."""
+
     def __init__(self, n_layers: int) -> None:
         self.layers = [LayerCache() for _ in range(n_layers)]
 
     @property
     def length(self) -> int:
+        """The number of cached tokens."""
         return self.layers[0].length
 
     def rewind(self, count: int) -> None:
-        """Take back the last tokens."""
+        """Drop the last `count` tokens, as when a draft is rejected."""
         for layer in self.layers:
             layer.length = max(layer.length - count, 0)
 
 
-def token_positions(tokens: Tensor, start: int, documents: Tensor | None) -> Tensor:
-    """[1, L], or [B, L] where each document counts from 0."""
-    index = torch.arange(start, start + tokens.shape[1], device=tokens.device)[None]
+def token_positions(tokens: Tensor, past_length: int, documents: Tensor | None) -> Tensor:
+    """Position ids [1, length]. With `documents` they are [batch, length], and each document counts from 0."""
+    positions = torch.arange(past_length, past_length + tokens.shape[1], device=tokens.device)[None]
     if documents is None:
-        return index
-    first = documents != documents.roll(1, dims=1)
-    return index - (index * first).cummax(dim=1).values
+        return positions
+    starts_document = documents != documents.roll(1, dims=1)
+    document_starts = (positions * starts_document).cummax(dim=1).values
+    return positions - document_starts

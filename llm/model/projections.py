@@ -1,4 +1,4 @@
-"""Linear layers that share their input."""
+"""Several linear layers on one input, such as q, k and v."""
 
 from collections.abc import Sequence
 

@@ -1,7 +1,11 @@
-"""The one network. B rows, L tokens, d channels, V ids."""
+"""The network: an embedding, blocks of a token mixer and a feed-forward, and an output projection.
+
+Shapes: B sequences, L tokens, d channels, V token ids.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -9,18 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from llm.errors import UserError
 from llm.kernels.choice import Kernels, LossKernel
+from llm.model.build import attention_windows, build_feed_forward, build_mixer, check_document_masking, mixer_classes
 from llm.model.conditioning import Modulation, TimeEmbedding, modulate
 from llm.model.context import Cache, Context, LayerCache, token_positions
-from llm.model.feed_forwards.dense import FeedForward
-from llm.model.feed_forwards.moe import MixtureOfExperts
 from llm.model.feed_forwards.router import Routing
-from llm.model.initial import InitRequest
-from llm.model.layers import Bias, Embedding, Norm, init_std, matrix_flops
-from llm.model.mixers.attention import Attention
-from llm.model.mixers.filters import Filters
+from llm.model.initial import InitRequest, constructor_values
+from llm.model.layers import Bias, Embedding, Norm, init_std
 from llm.model.mixers.masks import Mask, MaskSpec, build_mask
-from llm.model.mixers.spectral import Spectral
 from llm.model.positions import rope_tables
 from llm.seeds import derive_seed
 
@@ -29,98 +30,149 @@ if TYPE_CHECKING:
 
 
 class VocabShard(Protocol):
-    """The holders of equal, consecutive parts of the vocabulary."""
+    """Under tensor parallelism, says which of the vocabulary's equal, consecutive shards is here."""
 
     rank: int
 
-    def stack(self, x: Tensor) -> Tensor: ...
+    def stack(self, x: Tensor) -> Tensor:
+        """Every shard's tensor, along a new first dimension."""
 
 
 class OutputLayer(NamedTuple):
-    """The map from hidden states to logits, handed to whoever wants to apply it in chunks."""
+    """The projection from hidden states to logits (the LM head), as a value, so that a loss can apply it in chunks."""
 
     weight: Tensor  # [V padded, d]
     vocab_size: int
     soft_cap: float | None
-    vocab_shard: VocabShard | None = None  # if set, `weight` is one part
+    vocab_shard: VocabShard | None = None  # if set, `weight` is one shard
     loss_kernel: LossKernel = "eager"
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Float32 logits of the real ids only."""
+        """Float32 logits, without those of the vocabulary's padding."""
         logits = F.linear(hidden, self.weight)
         if self.vocab_shard is not None:
             logits = self.vocab_shard.stack(logits).movedim(0, -2).flatten(-2)
         logits = logits[..., : self.vocab_size].float()
-        return self.soft_cap * torch.tanh(logits / self.soft_cap) if self.soft_cap else logits
+        if self.soft_cap:
+            return self.soft_cap * torch.tanh(logits / self.soft_cap)
+        return logits
 
 
+# Turns the output layer and the last hidden states into the result of a forward pass, such as logits or a loss.
 Readout = Callable[[OutputLayer, Tensor], Any]
 
 
 class HeadSpec(NamedTuple):
     """What an objective needs of the network."""
 
-    heads: int = 1  # the last so many blocks stand side by side, each on the output of those before them
-    cond_dim: int | None = None  # if set, the network takes a time, and looks both ways
-    extra_ids: int = 0  # after the vocabulary's own
+    heads: int = 1  # prediction heads: this many last blocks run side by side, each on the output of the trunk
+    cond_dim: int | None = None  # if set, the network is conditioned on a time, and is bidirectional
+    extra_ids: int = 0  # token ids after the vocabulary's own, such as a mask token
+
+    @property
+    def causal(self) -> bool:
+        return self.cond_dim is None
 
 
 class Block(nn.Module):
+    """A pre-norm residual block: a token mixer, then a feed-forward."""
+
     def __init__(self, config: ModelConfig, layer: int, head_spec: HeadSpec) -> None:
         super().__init__()
-        mixer = Spectral if config.mixer(layer) == "spectral" else Attention
         self.dropout = config.dropout
         self.modulation = Modulation(head_spec.cond_dim, config.d_model, 6) if head_spec.cond_dim else None
         self.mixer_norm = Norm(config, config.d_model)
-        self.mixer = mixer(config, layer, causal=head_spec.cond_dim is None)
+        self.mixer = build_mixer(config, layer, head_spec.causal)
         self.ffn_norm = Norm(config, config.d_model)
-        self.ffn: MixtureOfExperts | FeedForward = (
-            MixtureOfExperts(config, config.moe, layer)
-            if config.moe and config.moe.is_in(layer)
-            else FeedForward(config, layer, config.ffn_size, config.activation)
-        )
+        self.ffn = build_feed_forward(config, layer)
 
     def forward(self, x: Tensor, context: Context, cache: LayerCache | None) -> tuple[Tensor, Routing | None]:
-        by_time = (None,) * 6 if self.modulation is None else self.modulation(context.time)
-        mixed = self.mixer(modulate(self.mixer_norm(x), *by_time[0:2]), context, cache)
-        x = self._add(x, mixed, gate=by_time[2])
-        fed, routing = self.ffn(modulate(self.ffn_norm(x), *by_time[3:5]), context)
-        return self._add(x, fed, gate=by_time[5]), routing
+        modulations = (None,) * 6 if self.modulation is None else self.modulation(context.time)
+        mixer_shift, mixer_scale, mixer_gate, ffn_shift, ffn_scale, ffn_gate = modulations
 
-    def _add(self, x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
+        update = self.mix(modulate(self.mixer_norm(x), mixer_shift, mixer_scale), context, cache)
+        x = self._add_to_residual(x, update, mixer_gate)
+        update, routing = self.feed_forward(modulate(self.ffn_norm(x), ffn_shift, ffn_scale), context)
+        x = self._add_to_residual(x, update, ffn_gate)
+        return x, routing
+
+    def mix(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
+        """Run the mixer, with its cache if there is one."""
+        if cache is None:
+            return self.mixer(x, context)
+        expected_length = cache.length + x.shape[1]
+        update = self.mixer.decode(x, context, cache)
+        if cache.length != expected_length:  # the positions of later tokens follow from it
+            raise UserError(f"{type(self.mixer).__name__}.decode must call cache.extend once, with the new tokens.")
+        return update
+
+    def feed_forward(self, x: Tensor, context: Context) -> tuple[Tensor, Routing | None]:
+        """Run the feed-forward. One without a router has no statistics to return."""
+        output = self.ffn(x, context)
+        if isinstance(output, tuple) and isinstance(output[-1], Routing):
+            return output
+        return output, None
+
+    def _add_to_residual(self, x: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
+        if not isinstance(update, Tensor) or update.shape != x.shape:  # broadcasting could hide the mistake
+            raise UserError(
+                f"{type(self.mixer).__name__} and {type(self.ffn).__name__} must each return one tensor with the "
+                "shape of their input."
+            )
         update = F.dropout(update, self.dropout, self.training)
-        return x + (update if gate is None else gate * update)
+        if gate is not None:
+            update = gate * update
+        return x + update
 
-    def flops_per_token(self, length: int) -> int:
-        weights = matrix_flops(self.mixer) + matrix_flops(self.ffn) - 6 * self.ffn.idle_parameters()
-        return weights + self.mixer.mixing_flops(length)
+    def flops_per_token(self, seq_len: int) -> int:
+        return self.mixer.flops_per_token(seq_len) + self.ffn.flops_per_token(seq_len)
 
 
 class Transformer(nn.Module):
+    """The one network of every objective. The constructor declares shapes, and `initial_value` gives the values."""
+
     def __init__(self, config: ModelConfig, max_seq_len: int, head_spec: HeadSpec = HeadSpec()) -> None:  # noqa: B008 (immutable)
         super().__init__()
         if config.vocab_size is None:
             raise ValueError("the model's vocab_size is not set")
-        self.config, self.max_seq_len, self.head_spec = config, max_seq_len, head_spec
-        self.vocab_size = ids = config.vocab_size + head_spec.extra_ids
-        width, init = config.d_model, config.init
-        embedding_std = init.embedding_std or init_std(config, width)
-        output_std = 0.0 if init.output_std == "zero" else init.output_std or init_std(config, width)
-        self.embedding = Embedding(ids, width, embedding_std, config.pad_vocab_to)
+        self.config = config
+        self.max_seq_len = max_seq_len
+        self.head_spec = head_spec
+        self.vocab_size = config.vocab_size + head_spec.extra_ids
+        self.mixer_classes = mixer_classes(config)
+        self.attention_windows = attention_windows(config)
+        self.kernels = Kernels()
+        self.compute_device: torch.device | None = None  # offloaded weights rest on another device than this
+        self._constructor_values: dict[tuple[int, str], Tensor] = {}  # by seed and name
+
+        width = config.d_model
+        cond_dim = head_spec.cond_dim
+        embedding_std = config.init.embedding_std or init_std(config, width)
+        self.embedding = Embedding(self.vocab_size, width, embedding_std, config.pad_vocab_to)
         self.positions = Embedding(max_seq_len, width, embedding_std) if config.positions == "learned" else None
         self.embedding_norm = Norm(config, width) if config.embedding_norm else nn.Identity()
-        self.filters = Filters(config.spectral, max_seq_len) if "spectral" in config.mixers else None
-        self.time = TimeEmbedding(head_spec.cond_dim) if head_spec.cond_dim else None
+        self.table_names = self._add_shared_tables()
+        self.time = TimeEmbedding(cond_dim) if cond_dim else None
         self.blocks = nn.ModuleList(Block(config, layer, head_spec) for layer in range(config.n_layers))
         self.norm = Norm(config, width)
-        self.modulation = Modulation(head_spec.cond_dim, width, 2) if head_spec.cond_dim else None
-        self.output = None if config.tie_embeddings else Embedding(ids, width, output_std, config.pad_vocab_to)
+        self.modulation = Modulation(cond_dim, width, 2) if cond_dim else None
+        self.output: Embedding | None = None
+        if not config.tie_embeddings:
+            self.output = Embedding(self.vocab_size, width, _output_std(config), config.pad_vocab_to)
         self.output_bias = Bias(len(self.embedding.weight)) if config.output_bias else None
-        self.compute_device: torch.device | None = None  # where that is not where the weights rest
-        self.kernels = Kernels()
+
+    def _add_shared_tables(self) -> list[str]:
+        """Register the modules that all layers of one kind of mixer share, and return their names."""
+        tables: dict[str, nn.Module] = {}
+        for mixer_class in self.mixer_classes.values():
+            tables |= mixer_class.shared_tables(self.config, self.max_seq_len)
+        for name, table in tables.items():
+            self.add_module(name, table)
+        return list(tables)
 
     @property
     def device(self) -> torch.device:
+        """The device that inputs must be on."""
         return self.compute_device or self.embedding.weight.device
 
     def forward(
@@ -136,45 +188,58 @@ class Transformer(nn.Module):
         all_heads: bool = False,
         with_routing: bool = False,
     ) -> Any:
-        """Run tokens [B, L] through the blocks and return what `readout` makes of the hidden states.
+        """Run token ids [B, L] through the blocks, and return what `readout` makes of the hidden states.
 
-        The readout runs in here because a sharded output matrix is whole only during this call. It gets the first
-        head's states [B, L, d], or with `all_heads` [heads, B, L, d]. Tokens with different numbers in `documents`
-        [B, L] do not see each other; `max_documents`, an upper bound on their number in a sequence, lets flash
-        attention take them. Tokens beyond `lengths` [B] are padding. With `with_routing`, the result comes paired with
-        {layer: Routing}.
+        The readout runs in here because FSDP gathers the output matrix only during this call. It gets the first
+        prediction head's states [B, L, d], or with `all_heads` [heads, B, L, d].
+
+        Tokens with different numbers in `documents` [B, L] do not see each other. `max_documents`, an upper bound on
+        their number in a sequence, lets flash attention take them. Tokens beyond `lengths` [B] are padding. With
+        `with_routing`, the result comes paired with {layer: Routing}.
         """
         positions = token_positions(tokens, 0 if cache is None else cache.length, documents)
         context = self._context(tokens, positions, documents, lengths, time, cache, max_documents)
+        x = self._embed(tokens, positions, dropout=self.config.dropout if time is None else 0.0)
+
+        trunk_layers = len(self.blocks) - self.head_spec.heads
+        layers_to_run = len(self.blocks) if all_heads else trunk_layers + 1
+        head_states = []
+        routing_by_layer = {}
+        for layer in range(layers_to_run):
+            layer_cache = None if cache is None else cache.layers[layer]
+            output, routing = self.blocks[layer](x, context, layer_cache)
+            if routing is not None:
+                routing_by_layer[layer] = routing
+            if layer < trunk_layers:
+                x = output
+            else:
+                head_states.append(output)
+
+        hidden = self.norm(torch.stack(head_states) if all_heads else head_states[0])
+        if self.modulation is not None:
+            hidden = modulate(hidden, *self.modulation(context.time))
+        result = self._read_out(hidden, readout)
+        if with_routing:
+            return result, routing_by_layer
+        return result
+
+    def _embed(self, tokens: Tensor, positions: Tensor, dropout: float) -> Tensor:
         x = self.embedding(tokens)
         if self.positions is not None:
             x = x + self.positions(positions)
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))  # as it already is where FSDP casts the weights
-        x = F.dropout(self.embedding_norm(x), self.config.dropout if time is None else 0.0, self.training)
+        return F.dropout(self.embedding_norm(x), dropout, self.training)
 
-        trunk, heads, routing = len(self.blocks) - self.head_spec.heads, [], {}
-        for layer in range(len(self.blocks) if all_heads else trunk + 1):
-            y, routed = self.blocks[layer](x, context, None if cache is None else cache.layers[layer])
-            if routed is not None:
-                routing[layer] = routed
-            if layer < trunk:
-                x = y
-            else:
-                heads.append(y)
-
-        x = self.norm(torch.stack(heads) if all_heads else heads[0])
-        if self.modulation is not None:
-            x = modulate(x, *self.modulation(context.time))
-        weight: Tensor = (self.embedding if self.output is None else self.output).weight
+    def _read_out(self, hidden: Tensor, readout: Readout) -> Any:
+        weight: Tensor = self.embedding.weight if self.output is None else self.output.weight
         if self.output_bias is not None:
-            # The bias rides along as a column that meets a constant 1; seven of zeros keep the rows aligned.
-            x, weight = (
-                F.pad(x, (0, 8), value=1.0),
-                torch.cat([weight, F.pad(self.output_bias.bias[:, None], (0, 7))], 1),
-            )
-        result = readout(OutputLayer(weight, self.vocab_size, self.config.logit_soft_cap, None, self.kernels.loss), x)
-        return (result, routing) if with_routing else result
+            # The bias becomes a column of the weight, which meets a constant 1. Seven of zeros keep the rows aligned.
+            hidden = F.pad(hidden, (0, 8), value=1.0)
+            bias_columns = F.pad(self.output_bias.bias[:, None], (0, 7))
+            weight = torch.cat([weight, bias_columns], dim=1)
+        layer = OutputLayer(weight, self.vocab_size, self.config.logit_soft_cap, loss_kernel=self.kernels.loss)
+        return readout(layer, hidden)
 
     def _context(
         self,
@@ -186,40 +251,87 @@ class Transformer(nn.Module):
         cache: Cache | None,
         max_documents: int | None = None,
     ) -> Context:
-        config, causal, start = self.config, self.time is None, 0 if cache is None else cache.length
-        real = None if lengths is None else torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
+        """Build the masks and tables that the blocks share."""
+        config = self.config
+        causal = self.head_spec.causal
+        batch_size, seq_len = tokens.shape
+        past_length = 0 if cache is None else cache.length
+        if documents is not None:
+            check_document_masking(self.mixer_classes)
+        token_mask = None
+        if lengths is not None:
+            token_mask = torch.arange(seq_len, device=tokens.device) < lengths[:, None]
+
         masks: dict[str, Mask] = {}
-        for kind, window in (("attention", None), ("window", config.window_size)):
-            if kind in config.mixers:
-                spec = MaskSpec(causal, window, documents, None if causal else real, max_documents)
-                kernel = self.kernels.attention.get(kind) if cache is None else "dense"
-                masks[kind] = build_mask(config, tokens, start, spec, kernel, self.training)
+        for name, window in self.attention_windows.items():
+            spec = MaskSpec(causal, window, documents, None if causal else token_mask, max_documents)
+            kernel = self.kernels.attention.get(name) if cache is None else "dense"
+            masks[name] = build_mask(config, tokens, past_length, spec, kernel, self.training)
+
+        whole_sequence = None
+        if cache is not None:  # It is built only if a mixer asks for it, and then once.
+            whole_shape = (batch_size, past_length + seq_len)
+            whole_sequence = functools.cache(functools.partial(self._context_without_past, whole_shape))
+
         return Context(
             masks=masks,
             rope=rope_tables(positions, config.head_size, config.rope_theta) if config.positions == "rope" else None,
-            filters=None if self.filters is None else self.filters.values,
-            real=real,
+            tables={name: self.get_submodule(name)() for name in self.table_names},
+            positions=positions,
+            documents=documents,
+            token_mask=token_mask,
             time=None if self.time is None else self.time(time),
+            seq_len=seq_len,
             decoding=cache is not None,
-            length=tokens.shape[1],
+            whole_sequence=whole_sequence,
         )
 
+    def _context_without_past(self, shape: tuple[int, int]) -> Context:
+        """The context for decoding tokens of this shape all at once, with an empty cache."""
+        tokens = torch.zeros(shape, dtype=torch.int64, device=self.device)
+        return self._context(tokens, token_positions(tokens, 0, None), None, None, None, Cache(n_layers=1))
+
     def initial_value(self, name: str, shape: torch.Size, window: tuple[slice, ...], seed: int) -> Tensor:
-        """A window of a parameter's or buffer's initial value, which depends on the seed and its name alone."""
-        owner, _, leaf = name.rpartition(".")
-        module: Any = self.get_submodule(owner)
-        return module.initial(leaf, InitRequest(derive_seed(seed, "init", name), shape, window))
+        """A window of a parameter's or buffer's initial value. It depends on the seed and the name, not the layout."""
+        owner_name, _, tensor_name = name.rpartition(".")
+        owner: Any = self.get_submodule(owner_name)
+        if hasattr(owner, "init_values"):
+            return owner.init_values(tensor_name, InitRequest(derive_seed(seed, "init", name), shape, window))
+        if (seed, name) not in self._constructor_values:
+            self._run_constructor(name, seed)
+        return self._constructor_values.pop((seed, name))[window]
+
+    def _run_constructor(self, name: str, seed: int) -> None:
+        """Build on the CPU the sublayer that has the tensor `blocks.<layer>.<sublayer>...`, and keep its values."""
+        _, layer, sublayer, *_ = name.split(".")
+        path = f"blocks.{layer}.{sublayer}"
+
+        def build() -> nn.Module:
+            if sublayer == "mixer":
+                return build_mixer(self.config, int(layer), self.head_spec.causal)
+            return build_feed_forward(self.config, int(layer))
+
+        values = constructor_values(path, build, derive_seed(seed, "init", path))
+        self._constructor_values = {(seed, f"{path}.{key}"): tensor for key, tensor in values.items()}
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
 
     def active_parameter_count(self) -> int:
-        """Without the experts that a token is not sent to."""
+        """The parameters that one token uses, which leaves out the experts that it is not sent to."""
         blocks: list[Any] = list(self.blocks)
-        return self.parameter_count() - sum(block.ffn.idle_parameters() for block in blocks)
+        idle = sum(block.mixer.idle_parameters() + block.ffn.idle_parameters() for block in blocks)
+        return self.parameter_count() - idle
 
     def flops_per_token(self) -> int:
-        """Matrix products of a forward and backward pass over full rows. Recomputation does not count."""
+        """Matmul FLOPs of a forward and backward pass over full sequences. Activation checkpointing does not count."""
         blocks: list[Any] = list(self.blocks)
-        output = 6 * self.head_spec.heads * self.embedding.weight.numel()
-        return output + sum(block.flops_per_token(self.max_seq_len) for block in blocks)
+        output_flops = 6 * self.head_spec.heads * self.embedding.weight.numel()
+        return output_flops + sum(block.flops_per_token(self.max_seq_len) for block in blocks)
+
+
+def _output_std(config: ModelConfig) -> float:
+    std = config.init.output_std
+    if std == "zero":
+        return 0.0
+    return std or init_std(config, config.d_model)

@@ -1,190 +1,255 @@
 """Tensor and sequence parallelism (Korthikanti et al., arXiv 2205.05198).
 
-Each layer becomes a subclass that gathers the sequence, runs the one-device code on its own heads, channels or ids,
-and scatters the sum. Parameters are DTensors, so that FSDP and checkpoints know their parts; `with_local_parameters`
-hands the layers plain tensors.
+Between sublayers, each rank holds a part of the sequence. A block all-gathers the sequence, runs a sublayer's
+one-device code on this rank's heads or channels, and reduce-scatters the result. Each mixer and feed-forward says in
+its `tensor_plan` how its parameters are sharded, and one without a plan is refused.
+
+Parameters are DTensors, so that FSDP and checkpoints know their shards. `with_local_parameters` hands the layers plain
+tensors.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Partial, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
 from llm.errors import UserError
 from llm.model.context import Context, LayerCache
-from llm.model.feed_forwards.dense import FeedForward
 from llm.model.feed_forwards.moe import Experts, MixtureOfExperts
 from llm.model.feed_forwards.router import Routing
 from llm.model.layers import Embedding
-from llm.model.mixers.attention import Attention
 from llm.model.mixers.masks import Mask
-from llm.model.mixers.spectral import Spectral
-from llm.model.transformer import OutputLayer, Readout, Transformer
-from llm.parallel.collectives import ScaleGradient, TensorParallelGroup
+from llm.model.sublayer import Sublayer, TensorPlan
+from llm.model.transformer import Block, OutputLayer, Readout, Transformer
+from llm.parallel.axis import ScaleGradient, TensorAxis
 
-_BY_OUTPUT = {"q", "k", "v", "gate", "up", "inputs", "embedding", "output", "output_bias"}
-_BY_INPUT = {"out", "down"}
-
-
-class _Attention(Attention):
-    axis: TensorParallelGroup
-
-    def forward(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
-        return self.axis.reduce_scatter_sequence(
-            super().forward(self.axis.gather_sequence(x, context.length), context, cache)
-        )
-
-
-class _Spectral(Spectral):
-    axis: TensorParallelGroup
-
-    def forward(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
-        axis = self.axis
-        own = super().forward(axis.gather_sequence(x, context.length), context, cache)
-        return axis.reduce_scatter_sequence(
-            F.pad(own, (axis.rank * own.shape[2], (axis.size - 1 - axis.rank) * own.shape[2]))
-        )
-
-
-class _FeedForward(FeedForward):
-    axis: TensorParallelGroup
-
-    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, None]:
-        return self.axis.reduce_scatter_sequence(
-            super().forward(self.axis.gather_sequence(x, context.length), context)[0]
-        ), None
-
-
-class _Mixture(MixtureOfExperts):
-    """The router sees whole rows, as balancing needs. The experts stay whole, and take this rank's tokens."""
-
-    axis: TensorParallelGroup
-
-    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Routing]:
-        axis, whole = self.axis, self.axis.gather_sequence(x, context.length)
-        weights, choices, routing = self.router(whole, context.real, dropless=context.decoding)
-        weights = axis.local_chunk(weights.unflatten(0, (len(x), -1))).flatten(0, 1)
-        choices = axis.local_chunk(choices.unflatten(0, (len(x), -1)), fill=self.experts.count).flatten(0, 1)
-        y = self.experts(x.flatten(0, 1), weights, choices).view_as(x)
-        if self.shared is not None:
-            y = y + axis.reduce_scatter_sequence(FeedForward.forward(self.shared, whole, context)[0])
-        # Every rank adds the routers' terms to its loss, and their gradients are then summed.
-        balance, z = (
-            ScaleGradient.apply(routing.balance, 1 / axis.size),
-            ScaleGradient.apply(routing.router_z, 1 / axis.size),
-        )
-        return y, Routing(balance, z, routing.entropy, routing.load, routing.dropped)
-
-
-class _Embedding(Embedding):
-    axis: TensorParallelGroup
-
-    def forward(self, ids: Tensor) -> Tensor:
-        own = ids - self.axis.rank * len(self.weight)
-        inside = own.clamp(0, len(self.weight) - 1)
-        return self.axis.reduce_scatter_sequence(super().forward(inside) * (own == inside)[..., None])
-
-
-class _Positions(Embedding):
-    axis: TensorParallelGroup
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return super().forward(self.axis.local_chunk(ids[..., None])[..., 0])
-
-
-class _Transformer(Transformer):
-    axis: TensorParallelGroup
-
-    def forward(self, tokens: Tensor, readout: Readout = OutputLayer.logits, **options: Any) -> Any:  # type: ignore[override]
-        def on_whole_rows(layer: OutputLayer, hidden: Tensor) -> Any:
-            return readout(layer._replace(vocab_shard=self.axis), self.axis.gather_sequence(hidden, tokens.shape[1]))
-
-        outside = [child for child in self.children() if child is not self.blocks]
-        return with_local_parameters(super().forward, outside)(tokens, on_whole_rows, **options)
-
-    def _context(self, *arguments: Any) -> Context:  # type: ignore[override]
-        context = super()._context(*arguments)
-        return context._replace(masks={kind: self._own_heads(mask) for kind, mask in context.masks.items()})
-
-    def _own_heads(self, mask: Mask) -> Mask:
-        size, rank = self.axis.size, self.axis.rank
-        if mask.slopes is not None:
-            return mask._replace(slopes=mask.slopes.chunk(size)[rank])
-        if mask.dense is not None and mask.dense.shape[1] > 1:
-            return mask._replace(dense=mask.dense.chunk(size, dim=1)[rank])
-        return mask
-
-
-_SPLIT: dict[type, type] = {
-    Attention: _Attention,
-    Spectral: _Spectral,
-    FeedForward: _FeedForward,
-    MixtureOfExperts: _Mixture,
-    Transformer: _Transformer,
-}
-
-
-def placement_of(name: str) -> Placement:
-    owner, leaf = name.split(".")[-2:]
-    if owner in _BY_OUTPUT:
-        return Shard(0)
-    return Shard(1) if leaf == "mix" or (owner in _BY_INPUT and leaf == "weight") else Replicate()
+_SHARDED_BY_TOKEN_ID = ("embedding.weight", "output.weight", "output_bias.bias")
 
 
 def check_tensor_parallel(net: Transformer, degree: int, shards: int) -> None:
+    """Refuse a network that cannot be sharded over `degree` tensor-parallel ranks, and then over `shards` by FSDP."""
+    if degree == 1:
+        return
+    shard_dims = _shard_dims(net)
     for name, parameter in net.named_parameters():
-        placement = placement_of(name)
-        if degree == 1 or ".experts." in name or not isinstance(placement, Shard):
+        if name not in shard_dims:
             continue
-        size, uneven = parameter.shape[placement.dim], None
-        if size % degree:
-            uneven = degree
-        elif placement.dim == 0 and size % (degree * shards) and (parameter.ndim == 1 or parameter.shape[1] % shards):
-            uneven = degree * shards
-        if uneven:
-            cure = "model.pad_vocab_to" if name.startswith(("embedding.", "output")) else "that width"
+        size = parameter.shape[shard_dims[name]]
+        divisor = degree
+        # FSDP cannot shard unevenly a dimension that is sharded already. It takes dimension 1 if that divides.
+        fsdp_can_use_dim_1 = parameter.ndim > 1 and parameter.shape[1] % shards == 0
+        if size % degree == 0 and shard_dims[name] == 0 and not fsdp_can_use_dim_1:
+            divisor = degree * shards
+        if size % divisor != 0:
+            setting = "model.pad_vocab_to" if name in _SHARDED_BY_TOKEN_ID else "that width"
             raise UserError(
-                f"parallelism.tensor_degree: {name} has a side of {size:,}, which does not divide among {uneven} "
-                f"ranks. Make {cure} a multiple of {uneven}, or choose another layout."
+                f"parallelism.tensor_degree: {name} has a dimension of {size:,}, which does not divide among {divisor} "
+                f"ranks. Make {setting} a multiple of {divisor}, or choose another layout."
             )
 
 
 def apply_tensor_parallel(net: Transformer, mesh: DeviceMesh) -> None:
-    axis = TensorParallelGroup(mesh)
+    """Turn the parameters into DTensors on this mesh, and the modules into subclasses that add the collectives."""
+    shard_dims = _shard_dims(net)
     for path, module in net.named_modules():
         if isinstance(module, Experts):
             continue
-        for leaf, whole in list(module.named_parameters(recurse=False)):
-            part = distribute_tensor(whole, mesh, [placement_of(f"{path}.{leaf}")], src_data_rank=None)
-            module.register_parameter(leaf, nn.Parameter(part))
-        if kind := {"embedding": _Embedding, "positions": _Positions}.get(path) or _SPLIT.get(type(module)):
-            module.__class__, module.axis = kind, axis  # type: ignore[assignment]
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            dim = shard_dims.get(f"{path}.{name}")
+            placement = Replicate() if dim is None else Shard(dim)
+            distributed = distribute_tensor(parameter, mesh, [placement], src_data_rank=None)
+            module.register_parameter(name, nn.Parameter(distributed))
+
+    for sublayer in _sublayers(net).values():
+        for name in _plan_of(sublayer).rowwise:
+            linear: Any = dict(sublayer.named_modules()).get(name)
+            if linear is not None:
+                linear.is_rowwise = True
+
+    axis = TensorAxis(mesh)
+    _convert(net, _ParallelTransformer, axis)
+    _convert(net.embedding, _VocabParallelEmbedding, axis)
+    if net.positions is not None:
+        _convert(net.positions, _SequenceParallelPositions, axis)
+    for block in net.blocks:
+        _convert(block, _ParallelBlock, axis)
+
+
+def _convert(module: Any, subclass: type[nn.Module], axis: TensorAxis) -> None:
+    """Change the module's class in place, which keeps its parameters and their names."""
+    module.__class__ = subclass
+    module.axis = axis
+
+
+def _sublayers(net: Transformer) -> dict[str, Sublayer]:
+    """Every block's mixer and feed-forward, by its path."""
+    sublayers: dict[str, Any] = {}
+    for layer, block in enumerate(net.blocks):
+        sublayers[f"blocks.{layer}.mixer"] = block.mixer
+        sublayers[f"blocks.{layer}.ffn"] = block.ffn
+    return sublayers
+
+
+def _plan_of(sublayer: Sublayer) -> TensorPlan:
+    """The plan that the sublayer's own class declares. An inherited one does not count."""
+    plan = vars(type(sublayer)).get("tensor_plan")
+    if plan is None:
+        raise UserError(
+            f"parallelism.tensor_degree: {type(sublayer).__name__} has no tensor-parallel plan, so its weights cannot "
+            "be sharded that way. Set it to 1, and shard with parallelism.strategy=fsdp."
+        )
+    return plan
+
+
+def _shard_dims(net: Transformer) -> dict[str, int]:
+    """The sharded dimension of each parameter that is not replicated. Optional parameters are listed regardless."""
+    dims = dict.fromkeys(_SHARDED_BY_TOKEN_ID, 0)
+    for path, sublayer in _sublayers(net).items():
+        plan = _plan_of(sublayer)
+        for linear in plan.colwise:
+            dims[f"{path}.{linear}.weight"] = 0
+            dims[f"{path}.{linear}.bias"] = 0
+        for linear in plan.rowwise:
+            dims[f"{path}.{linear}.weight"] = 1
+        for name, dim in plan.shard_dims.items():
+            dims[f"{path}.{name}"] = dim
+    return dims
+
+
+class _ParallelBlock(Block):
+    """A block whose input and output are this rank's part of the sequence."""
+
+    axis: TensorAxis
+
+    def mix(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
+        output = super().mix(self.axis.gather(x, context.seq_len), context, cache)
+        return self._reduce_scatter(output, self.mixer)
+
+    def feed_forward(self, x: Tensor, context: Context) -> tuple[Tensor, Routing | None]:
+        if isinstance(self.ffn, MixtureOfExperts):
+            return self._mixture_of_experts(self.ffn, x, context)
+        output, routing = super().feed_forward(self.axis.gather(x, context.seq_len), context)
+        return self._reduce_scatter(output, self.ffn), self._share_losses(routing)
+
+    def _reduce_scatter(self, output: Tensor, sublayer: Sublayer) -> Tensor:
+        """From each rank's output for the whole sequence to this rank's part of the sublayer's true output."""
+        axis = self.axis
+        assert sublayer.tensor_plan is not None
+        if sublayer.tensor_plan.output == "sharded":  # zeros in the other ranks' channels make it a term of a sum
+            channels = output.shape[2]
+            output = F.pad(output, (axis.rank * channels, (axis.size - 1 - axis.rank) * channels))
+        return axis.scatter_sum(output)
+
+    def _mixture_of_experts(self, moe: MixtureOfExperts, x: Tensor, context: Context) -> tuple[Tensor, Routing | None]:
+        """The router sees whole sequences, as balancing needs. The experts stay whole, and take this rank's tokens."""
+        axis = self.axis
+        batch_size = len(x)
+        gathered = axis.gather(x, context.seq_len)
+        weights, choices, routing = moe.router(gathered, context.token_mask, dropless=context.decoding)
+        weights = axis.own(weights.unflatten(0, (batch_size, -1))).flatten(0, 1)
+        choices = axis.own(choices.unflatten(0, (batch_size, -1)), fill=moe.experts.count).flatten(0, 1)
+        output = moe.experts(x.flatten(0, 1), weights, choices).view_as(x)
+        if moe.shared is not None:
+            output = output + axis.scatter_sum(moe.shared(gathered, context))
+        return output, self._share_losses(routing)
+
+    def _share_losses(self, routing: Routing | None) -> Routing | None:
+        """Every rank adds the router's losses to its own, and their gradients are summed. So each takes a share."""
+        if routing is None:
+            return None
+        balance = ScaleGradient.apply(routing.balance, 1 / self.axis.size)
+        router_z = ScaleGradient.apply(routing.router_z, 1 / self.axis.size)
+        return Routing(balance, router_z, routing.entropy, routing.load, routing.dropped)
+
+
+class _VocabParallelEmbedding(Embedding):
+    """An embedding that holds one shard of the vocabulary, and gives zeros for the other token ids."""
+
+    axis: TensorAxis
+
+    def forward(self, ids: Tensor) -> Tensor:
+        shard_size = len(self.weight)
+        local_ids = ids - self.axis.rank * shard_size
+        clamped_ids = local_ids.clamp(0, shard_size - 1)
+        is_in_shard = local_ids == clamped_ids
+        return self.axis.scatter_sum(super().forward(clamped_ids) * is_in_shard[..., None])
+
+
+class _SequenceParallelPositions(Embedding):
+    """Learned positions, looked up for this rank's part of the sequence."""
+
+    axis: TensorAxis
+
+    def forward(self, ids: Tensor) -> Tensor:
+        local_ids = self.axis.own(ids[..., None])[..., 0]
+        return super().forward(local_ids)
+
+
+class _ParallelTransformer(Transformer):
+    """A network whose readout gets whole sequences and one shard of the vocabulary."""
+
+    axis: TensorAxis
+
+    def forward(self, tokens: Tensor, readout: Readout = OutputLayer.logits, **options: Any) -> Any:  # type: ignore[override]
+        def read_out_whole_sequences(layer: OutputLayer, hidden: Tensor) -> Any:
+            return readout(layer._replace(vocab_shard=self.axis), self.axis.gather(hidden, tokens.shape[1]))
+
+        outside_blocks = [child for child in self.children() if child is not self.blocks]
+        forward = with_local_parameters(super().forward, outside_blocks)
+        return forward(tokens, read_out_whole_sequences, **options)
+
+    def _context(self, *arguments: Any, **options: Any) -> Context:  # type: ignore[override, unused-ignore]
+        context = super()._context(*arguments, **options)
+        masks = {name: self._mask_for_local_heads(mask) for name, mask in context.masks.items()}
+        return context._replace(masks=masks)
+
+    def _mask_for_local_heads(self, mask: Mask) -> Mask:
+        """Under ALiBi, a mask differs by head."""
+        axis = self.axis
+        if mask.alibi_slopes is not None:
+            return mask._replace(alibi_slopes=mask.alibi_slopes.chunk(axis.size)[axis.rank])
+        if mask.dense is not None and mask.dense.shape[1] > 1:
+            return mask._replace(dense=mask.dense.chunk(axis.size, dim=1)[axis.rank])
+        return mask
+
+
+class _ParameterSlot(NamedTuple):
+    """Where a module keeps one of its parameters."""
+
+    parameters: dict[str, Any]
+    name: str
+    is_rowwise_bias: bool  # every rank adds it to its term of a sum, so each must add only a share
 
 
 def with_local_parameters(forward: Callable[..., Any], roots: list[nn.Module]) -> Callable[..., Any]:
-    """While the function runs, the modules hold their parameters' local parts, through which gradients flow."""
-    slots: list[tuple[Any, str, bool]] = [
-        (module._parameters, leaf, path.rpartition(".")[2] in _BY_INPUT and leaf == "bias")
-        for root in roots
-        for path, module in root.named_modules()
-        for leaf, _ in module.named_parameters(recurse=False)
-        if not isinstance(module, Experts)
-    ]
+    """Wrap `forward` so that, while it runs, the modules hold plain local tensors, through which gradients flow."""
+    slots = []
+    for root in roots:
+        for module in root.modules():
+            if isinstance(module, Experts):
+                continue
+            for name, _ in module.named_parameters(recurse=False):
+                is_rowwise_bias = name == "bias" and getattr(module, "is_rowwise", False)
+                slots.append(_ParameterSlot(module._parameters, name, is_rowwise_bias))
 
     @functools.wraps(forward)
-    def swapped(*arguments: Any, **options: Any) -> Any:
-        held = [parameters[leaf] for parameters, leaf, _ in slots]
+    def forward_on_local_tensors(*arguments: Any, **options: Any) -> Any:
+        dtensors = [slot.parameters[slot.name] for slot in slots]
         try:
-            for (parameters, leaf, added_by_all), whole in zip(slots, held, strict=True):
-                own = whole.to_local(grad_placements=[Partial()] if whole.placements[0].is_replicate() else None)
-                parameters[leaf] = own / whole.device_mesh.size() if added_by_all else own
+            for slot, dtensor in zip(slots, dtensors, strict=True):
+                # Each rank computes one term of a replicated parameter's gradient.
+                grad_placements = [Partial()] if dtensor.placements[0].is_replicate() else None
+                local_tensor = dtensor.to_local(grad_placements=grad_placements)
+                if slot.is_rowwise_bias:
+                    local_tensor = local_tensor / dtensor.device_mesh.size()
+                slot.parameters[slot.name] = local_tensor
             return forward(*arguments, **options)
         finally:
-            for (parameters, leaf, _), whole in zip(slots, held, strict=True):
-                parameters[leaf] = whole
+            for slot, dtensor in zip(slots, dtensors, strict=True):
+                slot.parameters[slot.name] = dtensor
 
-    return swapped
+    return forward_on_local_tensors

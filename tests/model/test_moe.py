@@ -49,7 +49,7 @@ def token_by_token(layer, x):
         bias = 0 if layer.router.selection_bias is None else layer.router.selection_bias
         chosen = (scores + bias).topk(config.top_k).indices.tolist()
         scale = scores[chosen].sum() if config.top_k > 1 and config.normalize is None else 1
-        y = torch.zeros_like(token) if layer.shared is None else layer.shared(token, None)[0]
+        y = torch.zeros_like(token) if layer.shared is None else layer.shared(token, None)
         for e in chosen if real else ():
             served[e] += 1
             own = slice(32 * e, 32 * (e + 1))
@@ -65,7 +65,7 @@ def token_by_token(layer, x):
 
 def compare_with_the_loop(layer, backend):
     x, layer.experts.backend = torch.randn(3, 10, 32, generator=torch.manual_seed(0), requires_grad=True), backend
-    (ours, routing), (expected, load, dropped) = layer(x, Context({}, real=REAL)), token_by_token(layer, x)
+    (ours, routing), (expected, load, dropped) = layer(x, Context({}, token_mask=REAL)), token_by_token(layer, x)
     close(ours, expected)
     close(*(torch.autograd.grad(y.sin().mean(dim=1).sum(), [x, *layer.parameters()]) for y in (ours, expected)))
     assert (routing.load.tolist(), routing.dropped.item()) == (load, dropped)
@@ -84,7 +84,7 @@ def test_a_block_with_the_grouped_back_end_never_reads_a_value_on_the_host():
     block.ffn.experts.backend = backends.grouped_experts
     with FakeTensorMode(allow_non_fake_inputs=True):  # fake tensors have no values to read
         x = torch.empty(3, 10, 32, dtype=torch.bfloat16, requires_grad=True)
-        block.ffn(x, Context({}, real=REAL))[0].square().sum().backward()
+        block.ffn(x, Context({}, token_mask=REAL))[0].square().sum().backward()
     assert x.grad.shape == x.shape
 
 
@@ -96,7 +96,7 @@ def test_the_grouped_kernel_gets_only_what_it_accepts_on_a_gpu(settings):
     layer.experts.backend = backends.grouped_experts
     x = torch.randn(3, 10, 32, requires_grad=True)
     with mock.patch.object(F, "grouped_mm", wraps=F.grouped_mm) as kernel:
-        layer(x, Context({}, real=REAL))[0].sum().backward()
+        layer(x, Context({}, token_mask=REAL))[0].sum().backward()
     assert kernel.call_count == 9
     for (left, right), options in kernel.call_args_list:
         ends = options["offs"]

@@ -70,7 +70,7 @@ def test_each_form_matches_its_formula(form):
     terms = [
         direct(u, (sign * phi[:, k]).expand(32, -1)) @ maps[b, k] for b, sign in enumerate(signs) for k in range(4)
     ]
-    ours = layer(u, Context({}, filters=phi), None)
+    ours = layer(u, Context({}, tables={"filters": phi}), None)
     close(ours, sum(terms))
     close(*(torch.autograd.grad(y.sin().mean(), list(layer.parameters())) for y in (ours, sum(terms))))
 

@@ -140,7 +140,7 @@ def test_windowed_attention_matches_the_formula_in_outputs_and_gradients(causal,
     q, k, v = (part.requires_grad_() for part in torch.randn(3, 2, 4, length, 8, generator=torch.manual_seed(0)))
     mask = masks.build_mask(config, tokens(2, length), 0, masks.MaskSpec(causal, window=5))
     assert (mask.reach is not None) == (length == 50)
-    ours = (attention._whole if mask.reach is None else attention._in_blocks)(q, k, v, mask, cap, 0.0)
+    ours = (attention._dense_attention if mask.reach is None else attention._chunked_attention)(q, k, v, mask, cap, 0.0)
     back, scores = torch.arange(length)[:, None] - torch.arange(length), q @ k.mT / 8**0.5
     scores = (cap * torch.tanh(scores / cap) if cap else scores) - 2.0 ** -torch.tensor([4, 6, 8, 10]).view(
         4, 1, 1

@@ -1,4 +1,4 @@
-"""The back ends that run a layer's experts. T tokens, k choices each, E experts of width F on d channels."""
+"""The back ends that run a layer's experts. Shapes: T tokens, k choices each, E experts of width F, d channels."""
 
 from __future__ import annotations
 
@@ -36,12 +36,15 @@ class ExpertWeights:
         return self.up.shape[0] // self.size
 
     def map(self, change: Callable[[Tensor], Tensor]) -> ExpertWeights:
+        """The same weights with `change` applied to each matrix."""
         gate = None if self.gate is None else change(self.gate)
         return ExpertWeights(gate, change(self.up), change(self.down), self.size, self.activation)
 
 
 class Backend(Protocol):
-    """Takes x [T, d] with routing weights and choices [T, k], and returns [T, d]. The choice E means no expert.
+    """A function that runs the experts: from x [T, d], with routing weights and choices [T, k], to [T, d].
+
+    The choice E means no expert.
 
     A caller that already has the running total of each expert's assignments on the host passes it as `host_ends` [E],
     which spares a looping back end its own read. No choice may then be E.
@@ -96,10 +99,10 @@ def grouped_experts(
     """All experts at once on torch's grouped matmul, from offsets that stay on the device."""
     # The kernel does not promise to write the weight gradient of an empty group, so each expert gets a token of zeros.
     top_k = choices.shape[1]
-    extra = math.ceil(matrices.experts / top_k)
-    extra_choices = torch.arange(extra * top_k, device=x.device).view(extra, top_k)
+    extra_tokens = math.ceil(matrices.experts / top_k)
+    extra_choices = torch.arange(extra_tokens * top_k, device=x.device).view(extra_tokens, top_k)
     sorting = _sort_every_assignment(torch.cat([choices, extra_choices]), matrices.experts)
-    padding = (0, 0, 0, extra)
+    padding = (0, 0, 0, extra_tokens)
     y = _run_in_groups(F.pad(x, padding), F.pad(weights, padding), sorting, matrices, use_kernel=True)
     return y[: x.shape[0]]
 
@@ -110,6 +113,7 @@ def _sort_every_assignment(choices: Tensor, experts: int) -> Sorting:
 
 
 def _run_in_groups(x: Tensor, weights: Tensor, sorting: Sorting, matrices: ExpertWeights, use_kernel: bool) -> Tensor:
+    """Run the experts on the sorted assignments, as grouped matmuls."""
     stacks = matrices.map(lambda matrix: matrix.type_as(x).unflatten(0, (-1, matrices.size)))  # [E, F, d]
     rows, row_weights = dispatch(x, weights, sorting)
     up = grouped_matmul(rows, stacks.up.mT, sorting.ends, use_kernel)
@@ -132,12 +136,13 @@ def megablocks_experts(
         parameters = {"mlp.w1": matrices.up, "mlp.w2": matrices.down}
     else:
         parameters = {"mlp.w1": matrices.gate, "mlp.v1": matrices.up, "mlp.w2": matrices.down}
-    inputs = x.contiguous(), None, weights.type_as(x), choices.clamp(max=matrices.experts - 1)
+    inputs = (x.contiguous(), None, weights.type_as(x), choices.clamp(max=matrices.experts - 1))
     return torch.func.functional_call(layer, parameters, inputs)
 
 
 @functools.cache
 def _dmoe_experts(count: int, size: int, width: int, top_k: int, activation: Activation) -> Any:
+    """MegaBlocks' expert layer on the meta device, to be called with our weights."""
     from megablocks.layers.arguments import Arguments
     from megablocks.layers.dmoe import dMoE
 
@@ -161,15 +166,15 @@ def _dmoe_experts(count: int, size: int, width: int, top_k: int, activation: Act
 def choose_backend(
     config: ModelConfig, device: torch.device, dtype: torch.dtype, expert_degree: int = 1
 ) -> tuple[str, Backend]:
-    """`auto` never takes MegaBlocks, which has not yet been checked on a GPU."""
-    wanted = config.moe.backend if config.moe else "sorted"
-    if wanted == "megablocks":
-        _check_megablocks(config, device, dtype)
-        return wanted, megablocks_experts
+    """The name and function of the run's back end. `auto` never takes MegaBlocks, which has not run on a GPU yet."""
+    requested = config.moe.backend if config.moe else "sorted"
+    if requested == "megablocks":
+        _check_megablocks(device, dtype)
+        return requested, megablocks_experts
     obstacle = _obstacle_to_grouped(config, device, dtype, expert_degree)
-    if wanted == "grouped" and obstacle:
+    if requested == "grouped" and obstacle:
         raise UserError(f"model.moe.backend is grouped, but {obstacle}. Set it to auto.")
-    if wanted == "grouped" or (wanted == "auto" and not obstacle and _has_grouped_kernel(device)):
+    if requested == "grouped" or (requested == "auto" and not obstacle and _has_grouped_kernel(device)):
         return "grouped", grouped_experts
     return "sorted", sorted_experts
 
@@ -188,6 +193,7 @@ def _has_grouped_kernel(device: torch.device) -> bool:
 def _obstacle_to_grouped(
     config: ModelConfig, device: torch.device, dtype: torch.dtype, expert_degree: int
 ) -> str | None:
+    """Why the grouped back end cannot run, if it cannot."""
     if not hasattr(F, "grouped_mm"):
         return f"torch {torch.__version__} has no grouped matmul"
     if config.d_model % 8 or config.expert_size % 8:
@@ -199,12 +205,16 @@ def _obstacle_to_grouped(
     return None
 
 
-def _check_megablocks(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+def _has_megablocks_kernels() -> bool:
     try:
         from megablocks.grouped_gemm_util import grouped_gemm_is_available
     except ImportError:
-        grouped_gemm_is_available = bool
-    if not grouped_gemm_is_available():
+        return False
+    return bool(grouped_gemm_is_available())
+
+
+def _check_megablocks(device: torch.device, dtype: torch.dtype) -> None:
+    if not _has_megablocks_kernels():
         raise UserError(
             "model.moe.backend is megablocks, which is not installed with its CUDA kernels. On a machine with nvcc: "
             'pip install --no-build-isolation ".[megablocks]". Or set the back end to auto.'

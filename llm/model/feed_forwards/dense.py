@@ -5,43 +5,53 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from llm.model.context import Context
-from llm.model.layers import Linear, init_std
+from llm.model.feed_forwards.base import FeedForward
+from llm.model.layers import Linear
 from llm.model.projections import project
+from llm.model.sublayer import TensorPlan
 
 if TYPE_CHECKING:
     from llm.config.model import Activation, ModelConfig
 
 
-def activate(kind: Activation, up: Tensor, gate: Tensor | None) -> Tensor:
+def activate(activation: Activation, up: Tensor, gate: Tensor | None) -> Tensor:
+    """The hidden units, from the outputs of the up projection and, for SwiGLU, the gate projection."""
     if gate is not None:
         return F.silu(gate) * up
-    if kind == "relu2":
+    if activation == "relu2":
         up = F.relu(up)
         return up * up  # Autocast would run square() in float32.
-    return F.gelu(up, approximate="tanh" if kind == "gelu_tanh" else "none")
+    return F.gelu(up, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
-class FeedForward(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int, hidden: int, activation: Activation) -> None:
-        super().__init__()
-        width, std = config.d_model, init_std(config, config.d_model)
+class DenseFeedForward(FeedForward):
+    """An MLP with one hidden layer. `hidden_size` and `activation` are by default the model's."""
+
+    tensor_plan = TensorPlan(colwise=("gate", "up"), rowwise=("down",))
+
+    def __init__(
+        self, config: ModelConfig, layer: int, hidden_size: int | None = None, activation: Activation | None = None
+    ) -> None:
+        super().__init__(config, layer)
+        self.activation = activation or config.activation
+        hidden_size = hidden_size or config.ffn_size
+        width = config.d_model
         bias = config.bias if config.ffn_bias is None else config.ffn_bias
-        self.activation = activation
-        self.gate = Linear(width, hidden, bias=bias, std=std) if activation == "swiglu" else None
-        self.up = Linear(width, hidden, bias=bias, std=std)
-        self.down = Linear(hidden, width, bias=bias, std=init_std(config, hidden, residual_of=layer))
+        std = self.init_std(width)
+        self.gate = Linear(width, hidden_size, bias=bias, std=std) if self.activation == "swiglu" else None
+        self.up = Linear(width, hidden_size, bias=bias, std=std)
+        self.down = Linear(hidden_size, width, bias=bias, std=self.init_std(hidden_size, residual=True))
 
-    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, None]:
-        """Like a mixture of experts, but with no routing to report."""
+    def forward(self, x: Tensor, context: Context) -> Tensor:
         if self.gate is None:
             hidden = activate(self.activation, self.up(x), None)
         else:
             gate, up = project(x, [self.gate, self.up])
             hidden = activate(self.activation, up, gate)
-        return self.down(hidden), None
+        return self.down(hidden)
 
-    def idle_parameters(self) -> int:
-        return 0
+
+LAYER_CLASS = DenseFeedForward

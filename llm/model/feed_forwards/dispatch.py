@@ -1,4 +1,6 @@
-"""Sorting tokens by expert, and summing the experts' outputs for each token. T tokens, k choices each, d channels.
+"""Sorting tokens by expert, and summing the experts' outputs for each token.
+
+Shapes: T tokens, k choices each, E experts, d channels.
 
 An assignment is one token's choice of one expert. Both directions only gather, in the backward pass too. Autograd's
 own gradient of a gather adds with atomics on a GPU, which rounds after every term and in an order that varies.
@@ -22,10 +24,10 @@ class Sorting(NamedTuple):
 def sort_by_expert(choices: Tensor, experts: int) -> Sorting:
     """Sort choices [T, k], without reading a value on the host."""
     device = choices.device
-    ranked, order = choices.flatten().int().sort(stable=True)  # a radix sort takes half the passes in 32 bits
+    sorted_choices, order = choices.flatten().int().sort(stable=True)  # in 32 bits, a radix sort takes half the passes
     positions = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=device))
     bounds = torch.arange(1, experts + 1, dtype=torch.int32, device=device)
-    ends = torch.searchsorted(ranked, bounds, out_int32=True)
+    ends = torch.searchsorted(sorted_choices, bounds, out_int32=True)
     return Sorting(order, positions, ends, choices.shape[1])
 
 
@@ -54,6 +56,8 @@ def _sum_by_token(rows: Tensor, positions: Tensor, top_k: int) -> Tensor:
 
 
 class _Dispatch(torch.autograd.Function):
+    """Copies each token to its assignments. Its gradient is `_Combine`'s forward pass."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, positions: Tensor, top_k: int) -> Tensor:
         ctx.save_for_backward(positions)
@@ -67,6 +71,8 @@ class _Dispatch(torch.autograd.Function):
 
 
 class _Combine(torch.autograd.Function):
+    """Sums each token's assignments. Its gradient is `_Dispatch`'s forward pass."""
+
     @staticmethod
     def forward(ctx: Any, outputs: Tensor, order: Tensor, positions: Tensor, top_k: int) -> Tensor:
         ctx.save_for_backward(order)

@@ -1,4 +1,4 @@
-"""The mixture-of-experts layer. E experts of width F on d channels."""
+"""The mixture-of-experts layer. Shapes: T tokens, k choices for each, E experts of width F, d channels."""
 
 from __future__ import annotations
 
@@ -9,50 +9,72 @@ from torch import Tensor, nn
 
 from llm.model.context import Context
 from llm.model.feed_forwards.backends import Backend, ExpertWeights, sorted_experts
-from llm.model.feed_forwards.dense import FeedForward
+from llm.model.feed_forwards.base import FeedForward
+from llm.model.feed_forwards.dense import DenseFeedForward
 from llm.model.feed_forwards.router import Router, Routing
 from llm.model.initial import InitRequest
 from llm.model.layers import init_std
+from llm.model.sublayer import TensorPlan
 
 if TYPE_CHECKING:
-    from llm.config.model import Activation, ModelConfig, MoEConfig
+    from llm.config.model import Activation, ModelConfig
 
 
 class Experts(nn.Module):
-    """Each matrix is [E·F, d], expert after expert: MegaBlocks' layout, and one that shards evenly for any E."""
+    """The weights of a layer's routed experts, and the back end that runs them.
+
+    Each matrix is [E·F, d], expert after expert. That is MegaBlocks' layout, and it shards evenly for any E.
+    """
 
     def __init__(self, config: ModelConfig, count: int, layer: int, activation: Activation) -> None:
         super().__init__()
-        self.count, self.size, self.activation = count, config.expert_size, activation
-        self.stds = init_std(config, config.d_model), init_std(config, self.size, residual_of=layer)
+        self.count = count
+        self.size = config.expert_size
+        self.activation = activation
         self.backend: Backend = sorted_experts
-        shape = count * self.size, config.d_model
+        self.input_std = init_std(config, config.d_model)
+        self.output_std = init_std(config, self.size, residual_of=layer)
+        shape = (count * self.size, config.d_model)
         self.gate = nn.Parameter(torch.empty(shape)) if activation == "swiglu" else None
         self.up = nn.Parameter(torch.empty(shape))
         self.down = nn.Parameter(torch.empty(shape))
 
-    def initial(self, name: str, request: InitRequest) -> Tensor:
-        return request.normal(self.stds[name == "down"])
+    def init_values(self, name: str, request: InitRequest) -> Tensor:
+        return request.normal(self.output_std if name == "down" else self.input_std)
 
     def forward(self, x: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
-        return self.backend(
-            x, weights, choices, ExpertWeights(self.gate, self.up, self.down, self.size, self.activation)
-        )
+        """For each token of x [T, d], the weighted sum of its chosen experts. `weights` and `choices` are [T, k]."""
+        matrices = ExpertWeights(self.gate, self.up, self.down, self.size, self.activation)
+        return self.backend(x, weights, choices, matrices)
 
 
-class MixtureOfExperts(nn.Module):
-    def __init__(self, config: ModelConfig, moe: MoEConfig, layer: int) -> None:
-        super().__init__()
-        activation, shared = moe.activation or config.activation, moe.shared_experts * config.expert_size
-        self.router = Router(moe, config.d_model, init_std(config, config.d_model))
+class MixtureOfExperts(FeedForward):
+    """A router, the experts that it chooses among, and optionally shared experts that every token passes through."""
+
+    # Only the shared experts are sharded. The routed ones stay whole, and each shard sends them its own tokens.
+    tensor_plan = TensorPlan(colwise=("shared.gate", "shared.up"), rowwise=("shared.down",))
+
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        moe = config.moe
+        assert moe is not None
+        activation = moe.activation or config.activation
+        shared_size = moe.shared_experts * config.expert_size
+        self.router = Router(moe, config.d_model, self.init_std(config.d_model))
         self.experts = Experts(config, moe.num_experts, layer, activation)
-        self.shared = FeedForward(config, layer, shared, activation) if shared else None
+        self.shared = DenseFeedForward(config, layer, shared_size, activation) if shared_size else None
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Routing]:
-        weights, choices, routing = self.router(x, context.real, dropless=context.decoding)
+        weights, choices, routing = self.router(x, context.token_mask, dropless=context.decoding)
         y = self.experts(x.flatten(0, 1), weights, choices).view_as(x)
-        return y if self.shared is None else y + self.shared(x, context)[0], routing
+        if self.shared is not None:
+            y = y + self.shared(x, context)
+        return y, routing
 
     def idle_parameters(self) -> int:
-        count, k = self.experts.count, self.router.config.top_k
-        return sum(matrix.numel() for matrix in self.experts.parameters()) // count * (count - k)
+        parameters_per_expert = sum(matrix.numel() for matrix in self.experts.parameters()) // self.experts.count
+        idle_experts = self.experts.count - self.router.config.top_k
+        return parameters_per_expert * idle_experts
+
+
+LAYER_CLASS = MixtureOfExperts

@@ -1,4 +1,4 @@
-"""Which experts each token goes to. B rows, L tokens, E experts, k of them for a token."""
+"""Expert routing: which experts each token goes to. Shapes: B sequences, L tokens, E experts, k choices a token."""
 
 from __future__ import annotations
 
@@ -15,68 +15,114 @@ if TYPE_CHECKING:
 
 
 class Routing(NamedTuple):
-    """Sums over one microbatch's real tokens. They are returned, not stored, as recomputation would count twice."""
+    """A router's auxiliary losses and statistics, summed over a microbatch's tokens without its padding.
 
-    balance: Tensor  # 1 for each token when the load is even
-    router_z: Tensor
+    They are returned and not stored, because activation checkpointing would then count them twice.
+    """
+
+    balance: Tensor  # the load-balancing loss: 1 for each token when the load is even
+    router_z: Tensor  # the z-loss
     entropy: Tensor
-    load: Tensor  # [E] assignments, before any are dropped
-    dropped: Tensor
+    load: Tensor  # [E] each expert's assignments, before any are dropped
+    dropped: Tensor  # the assignments beyond an expert's capacity
 
 
 class Router(nn.Module):
+    """Token-choice top-k routing, computed in float32."""
+
     selection_bias: Tensor | None
 
     def __init__(self, config: MoEConfig, width: int, std: float) -> None:
         super().__init__()
-        self.config, self.std = config, std
+        self.config = config
+        self.std = std
         self.weight = nn.Parameter(torch.empty(config.num_experts, width))
-        # Loss-free balancing (Wang et al., arXiv 2408.15664); the load-balancing callback moves it.
-        self.register_buffer(
-            "selection_bias", torch.empty(config.num_experts) if config.balance == "loss_free" else None
-        )
+        # For loss-free balancing (Wang et al., arXiv 2408.15664). It has no gradient, and is moved after each step.
+        selection_bias = torch.empty(config.num_experts) if config.balance == "loss_free" else None
+        self.register_buffer("selection_bias", selection_bias)
 
-    def initial(self, name: str, request: InitRequest) -> Tensor:
-        return request.normal(self.std if name == "weight" else 0.0)
+    def init_values(self, name: str, request: InitRequest) -> Tensor:
+        if name == "weight":
+            return request.normal(self.std)
+        return request.full(0.0)
 
-    def forward(self, x: Tensor, real: Tensor | None, dropless: bool) -> tuple[Tensor, Tensor, Routing]:
-        """Weights and choices [B·L, k]. The choice E, with weight 0, stands for padding or a dropped assignment."""
-        config, experts, k = self.config, self.config.num_experts, self.config.top_k
-        real = x.new_ones(x.shape[:2], dtype=torch.bool) if real is None else real
+    def forward(self, x: Tensor, token_mask: Tensor | None, dropless: bool) -> tuple[Tensor, Tensor, Routing]:
+        """Return routing weights [B·L, k], the chosen experts [B·L, k], and statistics.
+
+        The choice E, with weight 0, stands for padding or a dropped assignment. `dropless` ignores the capacity.
+        """
+        config = self.config
+        if token_mask is None:
+            token_mask = x.new_ones(x.shape[:2], dtype=torch.bool)
+        logits = self._logits(x)
+        # `probabilities` sum to 1 over the experts, as the balancing loss needs, whichever function gives the scores.
+        if config.scores == "softmax":
+            scores = logits.softmax(dim=-1)
+            probabilities = scores
+        else:
+            scores = logits.sigmoid()
+            probabilities = F.logsigmoid(logits).softmax(dim=-1)
+        weights, choices = self._top_k(scores)
+
+        assignments = torch.zeros_like(scores).scatter(-1, choices, 1.0) * token_mask[..., None]  # [B, L, E]
+        is_served = token_mask[..., None].expand_as(choices)
+        if config.capacity_factor is not None and not dropless:
+            slots_per_token = config.capacity_factor * config.top_k / config.num_experts
+            is_served = is_served & _within_capacity(assignments, choices, slots_per_token, token_mask)
+        routing = self._statistics(logits, probabilities, assignments, is_served, token_mask)
+
+        weights = weights * is_served
+        choices = choices.where(is_served, config.num_experts)
+        return weights.flatten(0, 1), choices.flatten(0, 1), routing
+
+    def _logits(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             x = x.float()
-            if config.jitter and self.training:
-                x = x * (1 + config.jitter * (2 * torch.rand_like(x) - 1))
-            logits = F.linear(x, self.weight.float())
-        if config.scores == "softmax":
-            scores = shares = logits.softmax(dim=-1)
-        else:
-            scores, shares = logits.sigmoid(), F.logsigmoid(logits).softmax(dim=-1)
-        ranking = scores.detach() if self.selection_bias is None else scores.detach() + self.selection_bias
-        choices = ranking.topk(k, dim=-1).indices
+            if self.config.jitter and self.training:
+                x = x * (1 + self.config.jitter * (2 * torch.rand_like(x) - 1))
+            return F.linear(x, self.weight.float())
+
+    def _top_k(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights and indices [B, L, k] of each token's best experts. The bias affects only which are chosen."""
+        config = self.config
+        selection_scores = scores.detach()
+        if self.selection_bias is not None:
+            selection_scores = selection_scores + self.selection_bias
+        choices = selection_scores.topk(config.top_k, dim=-1).indices
         weights = scores.gather(-1, choices)
-        if k > 1 if config.normalize is None else config.normalize:
+        normalize = config.top_k > 1 if config.normalize is None else config.normalize
+        if normalize:
             weights = weights / weights.sum(dim=-1, keepdim=True).clamp(min=1e-20)
+        return weights, choices
 
-        chosen = torch.zeros_like(ranking).scatter(-1, choices, 1.0) * real[..., None]  # [B, L, E]
-        served = real[..., None].expand_as(choices)
-        if config.capacity_factor is not None and not dropless:
-            served = served & _within_capacity(chosen, choices, config.capacity_factor * k / experts, real)
-        loads, mass, tokens = chosen.sum(dim=1), (shares * real[..., None]).sum(dim=1), real.sum(dim=1)
-        if config.balance == "megablocks":  # the whole microbatch as one sequence
-            loads, mass, tokens = (part.sum(dim=0, keepdim=True) for part in (loads, mass, tokens))
-        routing = Routing(
-            balance=experts / k * ((loads * mass).sum(dim=-1) / tokens.clamp(min=1)).sum(),
-            router_z=(logits.logsumexp(dim=-1).square() * real).sum() if config.z_loss else logits.new_zeros(()),
-            entropy=-(shares.detach() * shares.detach().clamp(min=1e-30).log() * real[..., None]).sum(),
-            load=loads.sum(dim=0),
-            dropped=(k * real.sum() - served.sum()).float(),
-        )
-        return (weights * served).flatten(0, 1), choices.where(served, experts).flatten(0, 1), routing
+    def _statistics(
+        self, logits: Tensor, probabilities: Tensor, assignments: Tensor, is_served: Tensor, token_mask: Tensor
+    ) -> Routing:
+        config = self.config
+        loads = assignments.sum(dim=1)  # [B, E]
+        probability_mass = (probabilities * token_mask[..., None]).sum(dim=1)  # [B, E]
+        token_counts = token_mask.sum(dim=1)  # [B]
+        if config.balance == "megablocks":  # the whole microbatch counts as one sequence
+            loads = loads.sum(dim=0, keepdim=True)
+            probability_mass = probability_mass.sum(dim=0, keepdim=True)
+            token_counts = token_counts.sum(dim=0, keepdim=True)
+        balance_by_sequence = (loads * probability_mass).sum(dim=-1) / token_counts.clamp(min=1)
+        balance = config.num_experts / config.top_k * balance_by_sequence.sum()
+
+        router_z = (logits.logsumexp(dim=-1).square() * token_mask).sum() if config.z_loss else logits.new_zeros(())
+        probabilities = probabilities.detach()
+        entropy = -(probabilities * probabilities.clamp(min=1e-30).log() * token_mask[..., None]).sum()
+        load = loads.sum(dim=0)
+        dropped = config.top_k * token_mask.sum() - is_served.sum()
+        return Routing(balance, router_z, entropy, load, dropped.float())
 
 
-def _within_capacity(chosen: Tensor, choices: Tensor, slots_a_token: float, real: Tensor) -> Tensor:
-    """Experts serve tokens in order. As in MegaBlocks, a capacity that rounds down to 0 means no limit."""
-    capacity = (slots_a_token * real.sum().double() + 1e-9).floor()
-    place_in_queue = chosen.flatten(0, 1).long().cumsum(dim=0).view_as(chosen).gather(-1, choices)
+def _within_capacity(assignments: Tensor, choices: Tensor, slots_per_token: float, token_mask: Tensor) -> Tensor:
+    """Whether each choice [B, L, k] gets one of its expert's slots, which go to the tokens in order.
+
+    As in MegaBlocks, a capacity that rounds down to 0 means no limit.
+    """
+    capacity = (slots_per_token * token_mask.sum().double() + 1e-9).floor()
+    queue_lengths = assignments.flatten(0, 1).long().cumsum(dim=0).view_as(assignments)
+    place_in_queue = queue_lengths.gather(-1, choices)
     return (place_in_queue <= capacity) | (capacity == 0)

@@ -1,4 +1,4 @@
-"""Grouped-query attention. B rows, L tokens, H heads, D channels a head."""
+"""Grouped-query attention. Shapes: B sequences, L tokens, H heads, D channels in a head."""
 
 from __future__ import annotations
 
@@ -12,93 +12,152 @@ from torch.nn.attention.flex_attention import flex_attention
 from llm.kernels.attention import sdpa, varlen
 from llm.kernels.compiled import compiled
 from llm.model.context import Context, LayerCache
-from llm.model.layers import Linear, Norm, init_std
+from llm.model.layers import Linear, Norm
+from llm.model.mixers.base import Mixer
 from llm.model.mixers.masks import Mask
 from llm.model.positions import rotate
 from llm.model.projections import project
+from llm.model.sublayer import TensorPlan
 
 if TYPE_CHECKING:
     from llm.config.model import ModelConfig
 
 
-class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int, causal: bool) -> None:
-        super().__init__()
-        width, size, std = config.d_model, config.head_size, init_std(config, config.d_model)
-        inner, shared = config.n_heads * size, config.kv_heads * size
-        bias = config.bias if config.qkv_bias is None else config.qkv_bias
-        self.head_size, self.dropout = size, config.attention_dropout
-        self.kind, self.soft_cap = config.mixer(layer), config.attention_soft_cap
-        self.window = config.window_size if self.kind == "window" else None
-        self.causal = causal
-        self.interleaved = config.rope_layout == "interleaved"
-        self.q = Linear(width, inner, bias=bias, std=std)
-        self.k = Linear(width, shared, bias=bias, std=std)
-        self.v = Linear(width, shared, bias=bias, std=std)
-        self.out = Linear(inner, width, bias=config.bias, std=init_std(config, inner, residual_of=layer))
-        self.q_norm = Norm(config, size) if config.qk_norm else nn.Identity()
-        self.k_norm = Norm(config, size) if config.qk_norm else nn.Identity()
+class Attention(Mixer):
+    """Softmax attention with grouped queries. The form of its mask decides which kernel runs."""
 
-    def forward(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
-        q, k, v = (part.unflatten(-1, (-1, self.head_size)) for part in project(x, [self.q, self.k, self.v]))
+    supports_document_masking = True
+    supports_bidirectional = True
+    needs_attention_mask = True
+    tensor_plan = TensorPlan(colwise=("q", "k", "v"), rowwise=("out",))
+
+    def __init__(self, config: ModelConfig, layer: int, causal: bool) -> None:
+        super().__init__(config, layer, causal)
+        self.mask_name = config.mixer_name(layer)
+        self.window = self.attention_window(config)
+        self.head_size = config.head_size
+        self.dropout = config.attention_dropout
+        self.soft_cap = config.attention_soft_cap
+        self.interleaved_rope = config.rope_layout == "interleaved"
+
+        width = config.d_model
+        query_width = config.n_heads * config.head_size
+        kv_width = config.kv_heads * config.head_size
+        qkv_bias = config.bias if config.qkv_bias is None else config.qkv_bias
+        std = self.init_std(width)
+        self.q = Linear(width, query_width, bias=qkv_bias, std=std)
+        self.k = Linear(width, kv_width, bias=qkv_bias, std=std)
+        self.v = Linear(width, kv_width, bias=qkv_bias, std=std)
+        self.out = Linear(query_width, width, bias=config.bias, std=self.init_std(query_width, residual=True))
+        self.q_norm = Norm(config, config.head_size) if config.qk_norm else nn.Identity()
+        self.k_norm = Norm(config, config.head_size) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, context: Context, cache: LayerCache | None = None) -> Tensor:
+        projections = project(x, [self.q, self.k, self.v])
+        q, k, v = (projection.unflatten(-1, (-1, self.head_size)) for projection in projections)  # [B, L, H, D]
         v = v.contiguous()  # as a view, it would keep the whole fused output alive until the backward pass
-        q, k = self.q_norm(q), self.k_norm(k)
+        q = self.q_norm(q)
+        k = self.k_norm(k)
         if context.rope is not None:
-            q, k = rotate(q, *context.rope, self.interleaved), rotate(k, *context.rope, self.interleaved)
+            q = rotate(q, *context.rope, self.interleaved_rope)
+            k = rotate(k, *context.rope, self.interleaved_rope)
         if cache is not None:
             k, v = cache.extend(k, v)
-        mask = context.masks[self.kind]
+        attended = self._attend(q, k, v, context.masks[self.mask_name])
+        return self.out(attended.flatten(2))
+
+    def decode(self, x: Tensor, context: Context, cache: LayerCache) -> Tensor:
+        return self.forward(x, context, cache)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+        """Attention on [B, L, H, D], by the kernel that takes this form of mask."""
         if mask.boundaries is not None:
-            return self.out(varlen(q, k, v, mask.boundaries, causal=mask.causal, window=mask.window).flatten(2))
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [B, H, L, D]
-        attend = _flex if mask.blocks is not None else _whole if mask.reach is None else _in_blocks
-        mixed = attend(q, k, v, mask, self.soft_cap, self.dropout if self.training else 0.0)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+            return varlen(q, k, v, mask.boundaries, causal=mask.causal, window=mask.window)
+        if mask.block_mask is not None:
+            attend = _flex_attention
+        elif mask.reach is not None:
+            attend = _chunked_attention
+        else:
+            attend = _dense_attention
+        dropout = self.dropout if self.training else 0.0
+        attended = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, self.soft_cap, dropout)
+        return attended.transpose(1, 2)
 
-    def mixing_flops(self, length: int) -> int:
-        """Per token, forward and backward, beyond the weights' products. By convention causality saves nothing."""
-        keys = length if self.window is None else min(length, self.window * (1 if self.causal else 2) + 1)
-        return 12 * self.q.out_features * keys
-
-
-def _whole(q: Tensor, k: Tensor, v: Tensor, mask: Mask, cap: float | None, dropout: float) -> Tensor:
-    dense, group = mask.dense, q.shape[1] // k.shape[1]
-    if dense is not None and dense.shape[-1] < k.shape[2]:  # a window over cached keys
-        k, v = k[:, :, -dense.shape[-1] :], v[:, :, -dense.shape[-1] :]
-    # Only the 16-bit, unmasked GPU kernels share keys among heads; asking elsewhere selects the unfused kernel.
-    share = group > 1 and q.is_cuda and q.dtype != torch.float32 and dense is None and mask.kernel != "efficient"
-    if group > 1 and not share:
-        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-    if cap is not None and dense is not None:
-        scores = cap * torch.tanh((q / (cap * q.shape[-1] ** 0.5) @ k.mT).float())
-        scores = scores + dense if dense.is_floating_point() else scores.where(dense, -torch.inf)
-        return F.dropout(scores.softmax(dim=-1), dropout).type_as(v) @ v
-    if dense is not None and dense.is_floating_point():
-        dense = dense.type_as(q)
-    causal = mask.causal and dense is None and q.shape[2] > 1
-    return sdpa(q, k, v, dense, causal=causal, dropout=dropout, kernel=mask.kernel)
+    def flops_per_token(self, seq_len: int) -> int:
+        """The projections, the scores and the weighted sum. By convention, causality saves nothing."""
+        visible_keys = seq_len
+        if self.window is not None:
+            directions = 1 if self.causal else 2
+            visible_keys = min(seq_len, directions * self.window + 1)
+        return super().flops_per_token(seq_len) + 12 * self.q.out_features * visible_keys
 
 
-def _in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Mask, cap: float | None, dropout: float) -> Tensor:
-    """Each block of queries meets only the keys within its reach, so the cost is linear in L."""
+LAYER_CLASS = Attention
+
+
+def _dense_attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, soft_cap: float | None, dropout: float) -> Tensor:
+    """Attention on [B, H, L, D] with a dense mask, or with none."""
+    dense_mask = mask.dense
+    if dense_mask is not None and dense_mask.shape[-1] < k.shape[2]:  # a window over cached keys
+        k = k[:, :, -dense_mask.shape[-1] :]
+        v = v[:, :, -dense_mask.shape[-1] :]
+
+    # Only the 16-bit, unmasked GPU kernels have grouped queries. Asking for them elsewhere selects the unfused kernel.
+    kernel_has_gqa = q.is_cuda and q.dtype != torch.float32 and dense_mask is None and mask.kernel != "efficient"
+    queries_per_key = q.shape[1] // k.shape[1]
+    if queries_per_key > 1 and not kernel_has_gqa:
+        k = k.repeat_interleave(queries_per_key, dim=1)
+        v = v.repeat_interleave(queries_per_key, dim=1)
+
+    if soft_cap is not None and dense_mask is not None:
+        return _soft_capped_attention(q, k, v, dense_mask, soft_cap, dropout)
+    if dense_mask is not None and dense_mask.is_floating_point():
+        dense_mask = dense_mask.type_as(q)
+    causal = mask.causal and dense_mask is None and q.shape[2] > 1
+    return sdpa(q, k, v, dense_mask, causal=causal, dropout=dropout, kernel=mask.kernel)
+
+
+def _soft_capped_attention(
+    q: Tensor, k: Tensor, v: Tensor, dense_mask: Tensor, soft_cap: float, dropout: float
+) -> Tensor:
+    """Attention written out, since torch's scaled dot-product attention cannot cap the scores."""
+    scaled_q = q / (soft_cap * q.shape[-1] ** 0.5)
+    scores = soft_cap * torch.tanh((scaled_q @ k.mT).float())
+    scores = scores + dense_mask if dense_mask.is_floating_point() else scores.where(dense_mask, -torch.inf)
+    probabilities = F.dropout(scores.softmax(dim=-1), dropout)
+    return probabilities.type_as(v) @ v
+
+
+def _chunked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, soft_cap: float | None, dropout: float) -> Tensor:
+    """Windowed attention at a cost linear in L: each chunk of queries meets only the keys within its reach."""
     assert mask.dense is not None and mask.reach is not None
-    rows, length, size = q.shape[0], q.shape[2], mask.dense.shape[-2]
+    batch_size = q.shape[0]
+    seq_len = q.shape[2]
+    chunk_size = mask.dense.shape[-2]
+    padding = -seq_len % chunk_size
 
-    def blocks(x: Tensor, before: int, after: int) -> Tensor:
-        padded = F.pad(x, (0, 0, before, after + -length % size))
-        return padded.unfold(2, before + size + after, size).permute(0, 2, 1, 4, 3).flatten(0, 1)
+    def chunks(x: Tensor, before: int, after: int) -> Tensor:
+        """From [B, H, L, D] to overlapping chunks [B·chunks, H, before + chunk_size + after, D]."""
+        padded = F.pad(x, (0, 0, before, after + padding))
+        return padded.unfold(2, before + chunk_size + after, chunk_size).permute(0, 2, 1, 4, 3).flatten(0, 1)
 
-    mixed = _whole(blocks(q, 0, 0), blocks(k, *mask.reach), blocks(v, *mask.reach), mask, cap, dropout)
-    return mixed.unflatten(0, (rows, -1)).transpose(1, 2).flatten(2, 3)[:, :, :length]
+    attended = _dense_attention(
+        chunks(q, 0, 0), chunks(k, *mask.reach), chunks(v, *mask.reach), mask, soft_cap, dropout
+    )
+    return attended.unflatten(0, (batch_size, -1)).transpose(1, 2).flatten(2, 3)[:, :, :seq_len]
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, mask: Mask, cap: float | None, dropout: float) -> Tensor:
-    slopes = mask.slopes
+def _flex_attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, soft_cap: float | None, dropout: float) -> Tensor:
+    """FlexAttention on [B, H, L, D]. It has no dropout, so a mask is never built for it where there is any."""
+    slopes = mask.alibi_slopes
 
-    def adjust(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        score = score if cap is None else cap * torch.tanh(score / cap)
-        return score if slopes is None else score - slopes[head] * (query - key).abs()
+    def score_mod(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if soft_cap is not None:
+            score = soft_cap * torch.tanh(score / soft_cap)
+        if slopes is not None:
+            score = score - slopes[head] * (query - key).abs()
+        return score
 
     # Uncompiled, FlexAttention builds the whole matrix of scores.
     kernel: Any = flex_attention if torch.compiler.is_compiling() else compiled(flex_attention)
-    return kernel(q, k, v, score_mod=adjust, block_mask=mask.blocks, enable_gqa=q.shape[1] != k.shape[1])
+    return kernel(q, k, v, score_mod=score_mod, block_mask=mask.block_mask, enable_gqa=q.shape[1] != k.shape[1])
