@@ -28,6 +28,9 @@ AverageName = Annotated[
 ]
 DeviceOption = Annotated[Device, Option(help="Where to run; auto takes a GPU if there is one.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an exported model that is already at --out.")]
+TrustCode = Annotated[
+    bool, Option("--trust-code", help="Import and run the classes from outside dalsegno that the stored model names.")
+]
 
 
 def generate(
@@ -56,11 +59,12 @@ def generate(
     ] = None,
     average: AverageName = None,
     device: DeviceOption = Device.auto,
+    trust_code: TrustCode = False,
 ) -> None:
     """Generate text that continues a prompt."""
     from dalsegno.models.loaded import load_model
 
-    loaded_model = load_model(model, device, average)
+    loaded_model = load_model(model, device, average, trust_code)
     text = loaded_model.generate(
         prompt,
         max_new_tokens,
@@ -103,6 +107,7 @@ def eval(
     batch_tokens: Annotated[
         int | None, Option(min=1, help="Tokens in one forward pass; by default 16,384 on a GPU and 1,024 on a CPU.")
     ] = None,
+    trust_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Measure a model's loss on a data set, or its accuracy on a task."""
@@ -128,6 +133,7 @@ def eval(
         data=data,
         task=task_config,
         average=average,
+        trust_code=trust_code,
         device=device.value,
         limit=limit,
         seq_len=seq_len,
@@ -149,13 +155,16 @@ def export(
     ] = Format.auto,
     average: AverageName = None,
     overwrite: Overwrite = False,
+    trust_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a model's weights as safetensors, with its tokenizer."""
     from dalsegno.models import exporting
 
     torch_dtype = "bfloat16" if dtype == "bf16" else "float32"
-    result = exporting.export(model, out, dtype=torch_dtype, format=format, average=average, overwrite=overwrite)
+    result = exporting.export(
+        model, out, dtype=torch_dtype, format=format, average=average, overwrite=overwrite, trust_code=trust_code
+    )
     show(result, as_json)
 
 
@@ -169,6 +178,7 @@ def average(
     ] = None,
     average: AverageName = None,
     overwrite: Overwrite = False,
+    trust_code: TrustCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Write the mean of several models' weights as a new model."""
@@ -176,7 +186,7 @@ def average(
 
     from dalsegno.models import exporting
 
-    result = exporting.average_models(models, out, shares, average=average, overwrite=overwrite)
+    result = exporting.average_models(models, out, shares, average=average, overwrite=overwrite, trust_code=trust_code)
     show(result, as_json)
 
 

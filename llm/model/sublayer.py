@@ -47,6 +47,13 @@ class Sublayer(nn.Module):
         """The standard deviation that `model.init` gives a matrix. A `residual` one writes to the residual stream."""
         return init_std(self.config, fan_in, residual_of=self.layer_index if residual else None)
 
+    def matrix_rows(self, parameter: nn.Parameter) -> int | None:
+        """For Muon: the rows of each matrix that is stacked in a two-dimensional parameter directly on this module.
+
+        None says that the parameter maps no hidden state, which gives it the optimizer role `filter`.
+        """
+        return parameter.shape[0]
+
     def idle_parameters(self) -> int:
         """How many matrix parameters a token does not pass through, such as those of the experts it is not sent to."""
         return 0

@@ -10,7 +10,7 @@ from llm.errors import UserError
 from llm.model.conditioning import Modulation
 from llm.model.feed_forwards.moe import Experts
 from llm.model.feed_forwards.router import Router
-from llm.model.mixers.spectral import Spectral
+from llm.model.sublayer import Sublayer
 
 
 class ParameterInfo(NamedTuple):
@@ -45,11 +45,12 @@ def _describe(name: str, parameter: nn.Parameter, module: nn.Module) -> Paramete
         return ParameterInfo(name, parameter, "router")
     if isinstance(module, Experts):
         return ParameterInfo(name, parameter, "hidden", matrix_rows=module.size, transposed=name.endswith(".down"))
-    if isinstance(module, Spectral):
-        if module.inputs is not None:  # each channel's mix of the filters, which maps no hidden state
-            return ParameterInfo(name, parameter, "filter")
-        return ParameterInfo(name, parameter, "hidden", matrix_rows=parameter.shape[1])  # one matrix for each filter
-    return ParameterInfo(name, parameter, "hidden", matrix_rows=parameter.shape[0])
+    if isinstance(module, nn.Embedding):
+        return ParameterInfo(name, parameter, "embedding")
+    matrix_rows = module.matrix_rows(parameter) if isinstance(module, Sublayer) else parameter.shape[0]
+    if parameter.ndim > 2 or matrix_rows is None:  # such as a convolution's kernel
+        return ParameterInfo(name, parameter, "filter")
+    return ParameterInfo(name, parameter, "hidden", matrix_rows=matrix_rows)
 
 
 def parameter_groups(config: OptimizerConfig, net: nn.Module) -> list[dict[str, Any]]:

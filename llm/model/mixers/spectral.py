@@ -60,6 +60,10 @@ class Spectral(Mixer):
     def init_values(self, name: str, request: InitRequest) -> Tensor:
         return request.normal(self.mix_std)
 
+    def matrix_rows(self, parameter: nn.Parameter) -> int | None:
+        """In the full form, `mix` stacks a square matrix for each filter. Otherwise it only weighs the filters."""
+        return parameter.shape[1] if self.form == "full" else None
+
     def forward(self, x: Tensor, context: Context, cache: LayerCache | None = None) -> Tensor:
         assert context.tables is not None
         new_tokens = x.shape[1]
