@@ -7,10 +7,10 @@ from typing import cast
 import torch
 
 from dalsegno.training.kernel_trials import KernelWorkload, race_attention, race_loss
-from llm.config.model import ModelConfig
 from llm.errors import UserError
 from llm.kernels.choice import Kernels, LossKernel
 from llm.kernels.race import KernelResult
+from llm.model.build import attention_windows
 from llm.model.mixers.masks import can_use_flex, can_use_varlen
 
 log = logging.getLogger("dalsegno")
@@ -19,7 +19,7 @@ log = logging.getLogger("dalsegno")
 def choose_kernels(workload: KernelWorkload) -> Kernels:
     """The fastest correct kernels: one for each kind of attention layer, and one for the loss."""
     attention = {}
-    for kind in _attention_kinds(workload.model):
+    for kind in attention_windows(workload.model):
         kernel = _choose_attention_kernel(workload, kind)
         if kernel is not None:
             attention[kind] = kernel
@@ -56,7 +56,7 @@ def _choose_loss_kernel(workload: KernelWorkload) -> LossKernel:
 def check_kernels(workload: KernelWorkload) -> dict[str, list[KernelResult]]:
     """Check every kernel that the run could choose against its plain version. The keys say what each computes."""
     results = {}
-    for kind in _attention_kinds(workload.model):
+    for kind in attention_windows(workload.model):
         candidates = attention_candidates(workload, kind)
         if candidates:
             results[kind] = race_attention(workload, kind, candidates)
@@ -66,8 +66,10 @@ def check_kernels(workload: KernelWorkload) -> dict[str, list[KernelResult]]:
 
 def describe_kernels(kernels: Kernels) -> list[str]:
     """Phrases for the start-up summary."""
-    labels = {"attention": "attention", "window": "windowed attention"}
-    phrases = [f"{name} {labels[kind]}" for kind, name in kernels.attention.items()]
+    phrases = []
+    for mixer, kernel in kernels.attention.items():
+        label = mixer if mixer.endswith("attention") else f"{mixer} attention"
+        phrases.append(f"{kernel} {label}")
     if kernels.loss == "triton":
         phrases.append("Triton loss")
     return phrases
@@ -89,7 +91,8 @@ def attention_candidates(workload: KernelWorkload, kind: str) -> list[str]:
     if requested in ("flex", "math"):
         return [requested]
 
-    has_window = kind == "window" and model.window_size < workload.seq_len - 1
+    window = attention_windows(model)[kind]
+    has_window = window is not None and window < workload.seq_len - 1
     changes_scores = model.positions == "alibi" or model.attention_soft_cap is not None
     if has_window or changes_scores or workload.document_masking:
         names = ["flex"] if flex_is_usable else []
@@ -121,10 +124,6 @@ def loss_candidates(workload: KernelWorkload) -> list[LossKernel]:
     if workload.loss_kernel == "auto" and has_triton and workload.tensor_degree == 1:
         return ["triton", torch_kernel]
     return [torch_kernel]
-
-
-def _attention_kinds(model: ModelConfig) -> list[str]:
-    return [kind for kind in ("attention", "window") if kind in model.mixers]
 
 
 def _fastest_correct(config_key: str, requested: str, results: list[KernelResult], deterministic: bool) -> str | None:

@@ -15,8 +15,8 @@ from dalsegno.planning.machine import Machine
 from llm.config.model import ModelConfig
 from llm.kernels.choice import LossKernel
 from llm.kernels.race import KernelResult, race
+from llm.model.build import build_mixer
 from llm.model.context import Context, token_positions
-from llm.model.mixers.attention import Attention
 from llm.model.mixers.masks import MaskSpec, build_mask
 from llm.model.positions import rope_tables
 from llm.model.transformer import OutputLayer
@@ -73,8 +73,10 @@ def race_attention(workload: KernelWorkload, kind: str, names: Sequence[str]) ->
     batch_size = workload.microbatch_size
     seq_len = workload.seq_len
 
+    mixer_names = [model.mixer_name(index) for index in range(len(model.mixers))]
     with torch.device("meta"):
-        layer = Attention(model, model.mixers.index(kind), causal)
+        layer = build_mixer(model, mixer_names.index(kind), causal)
+    window = layer.attention_window(model)
     layer.to_empty(device=device).eval().requires_grad_(False)  # without dropout, whose masks differ between kernels
     for parameter in layer.parameters():
         if parameter.ndim == 1:
@@ -88,7 +90,7 @@ def race_attention(workload: KernelWorkload, kind: str, names: Sequence[str]) ->
     # Causal tokens do not depend on later ones, so the start of a sequence can be checked by itself.
     compared_len = seq_len
     if causal:
-        compared_len = min(seq_len, _COMPARED_TOKENS + (layer.window or 0))
+        compared_len = min(seq_len, _COMPARED_TOKENS + (window or 0))
     inputs = torch.randn(batch_size, seq_len, model.d_model, generator=generator, device=device, dtype=machine.dtype)
     output_grad = torch.zeros_like(inputs)
     output_grad[0, :compared_len].normal_(generator=generator)
@@ -100,7 +102,7 @@ def race_attention(workload: KernelWorkload, kind: str, names: Sequence[str]) ->
     def context_for(x: Tensor, kernel: str) -> Context:
         tokens = x[..., 0]
         x_documents = None if documents is None else documents[: x.shape[0], : x.shape[1]]
-        spec = MaskSpec(causal, layer.window, x_documents, None, _DOCUMENTS_PER_SEQUENCE)
+        spec = MaskSpec(causal, window, x_documents, None, _DOCUMENTS_PER_SEQUENCE)
         mask = build_mask(model, tokens, 0, spec, kernel, training=True)
         positions = token_positions(tokens, 0, x_documents)
         rope = rope_tables(positions, model.head_size, model.rope_theta) if model.positions == "rope" else None
@@ -109,13 +111,13 @@ def race_attention(workload: KernelWorkload, kind: str, names: Sequence[str]) ->
     def run(kernel: str) -> list[Tensor]:
         x = inputs.detach().requires_grad_()
         with torch.autocast(device.type, machine.dtype, enabled=machine.dtype != torch.float32):
-            y = forward(x, context_for(x, kernel), None)
+            y = forward(x, context_for(x, kernel))
         x_grad = torch.autograd.grad(y, [x, *layer.parameters()], output_grad)[0]
         return [y.detach()[:1, :compared_len], x_grad[:1, :compared_len]]
 
     def run_plain() -> list[Tensor]:
         x = inputs[:1, :compared_len].float().requires_grad_()
-        y = plain_layer(x, context_for(x, "math"), None)
+        y = plain_layer(x, context_for(x, "math"))
         return [y.detach(), *torch.autograd.grad(y, x, output_grad[:1, :compared_len].float())]
 
     return race({name: functools.partial(run, name) for name in names}, run_plain, device)

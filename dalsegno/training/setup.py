@@ -22,6 +22,7 @@ from llm.kernels.choice import Kernels
 from llm.kernels.float8 import use_float8
 from llm.kernels.hardware import peak_flops
 from llm.locate import read_starting_model
+from llm.model.build import check_sublayers
 from llm.model.feed_forwards.backends import choose_backend
 from llm.model.transformer import Transformer
 from llm.objectives.base import Objective
@@ -101,6 +102,7 @@ def build_setup(config: RunConfig) -> Setup:
     eval_interval = None if config.eval_interval is None else schedule.to_steps(config.eval_interval)
 
     objective = build_objective(config.objective, config.model, config.seed)
+    check_sublayers(config.model, objective.head_spec.causal, config.data.document_masking)
     data = build_loaders(
         config.data,
         sources,

@@ -52,9 +52,8 @@ def log_summary(setup: Setup, net: Transformer, optimizer: Optimizer) -> None:
     repeated = [f"{name} is seen {count:.2f} times" for name, count in passes.items() if count > 1.01]
     if repeated:
         log.warning(f"The run is longer than its data: {'; '.join(repeated)}.")
-    spectral = config.model.spectral
-    if set(config.model.mixers) == {"spectral"} and spectral.form == "original" and not spectral.use_hankel_l:
-        log.warning("The original spectral form cancels odd lags, so without attention no token sees the one before.")
+    for warning in config.model.warnings():
+        log.warning(warning)
 
 
 def _describe_model(config: ModelConfig, net: Transformer) -> str:

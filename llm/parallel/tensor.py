@@ -1,6 +1,6 @@
 """Tensor and sequence parallelism (Korthikanti et al., arXiv 2205.05198).
 
-Between sublayers, each rank holds a part of the sequence. A block all-gathers the sequence, runs a sublayer's
+Between sublayers, each rank holds a chunk of the sequence. A block all-gathers the sequence, runs a sublayer's
 one-device code on this rank's heads or channels, and reduce-scatters the result. Each mixer and feed-forward says in
 its `tensor_plan` how its parameters are sharded, and one without a plan is refused.
 
@@ -25,7 +25,7 @@ from llm.model.layers import Embedding
 from llm.model.mixers.masks import Mask
 from llm.model.sublayer import Sublayer, TensorPlan
 from llm.model.transformer import Block, OutputLayer, Readout, Transformer
-from llm.parallel.axis import ScaleGradient, TensorAxis
+from llm.parallel.collectives import ScaleGradient, TensorParallelGroup
 
 _SHARDED_BY_TOKEN_ID = ("embedding.weight", "output.weight", "output_bias.bias")
 
@@ -70,19 +70,19 @@ def apply_tensor_parallel(net: Transformer, mesh: DeviceMesh) -> None:
             if linear is not None:
                 linear.is_rowwise = True
 
-    axis = TensorAxis(mesh)
-    _convert(net, _ParallelTransformer, axis)
-    _convert(net.embedding, _VocabParallelEmbedding, axis)
+    group = TensorParallelGroup(mesh)
+    _convert(net, _ParallelTransformer, group)
+    _convert(net.embedding, _VocabParallelEmbedding, group)
     if net.positions is not None:
-        _convert(net.positions, _SequenceParallelPositions, axis)
+        _convert(net.positions, _SequenceParallelPositions, group)
     for block in net.blocks:
-        _convert(block, _ParallelBlock, axis)
+        _convert(block, _ParallelBlock, group)
 
 
-def _convert(module: Any, subclass: type[nn.Module], axis: TensorAxis) -> None:
+def _convert(module: Any, subclass: type[nn.Module], group: TensorParallelGroup) -> None:
     """Change the module's class in place, which keeps its parameters and their names."""
     module.__class__ = subclass
-    module.axis = axis
+    module.group = group
 
 
 def _sublayers(net: Transformer) -> dict[str, Sublayer]:
@@ -121,82 +121,82 @@ def _shard_dims(net: Transformer) -> dict[str, int]:
 
 
 class _ParallelBlock(Block):
-    """A block whose input and output are this rank's part of the sequence."""
+    """A block whose input and output are this rank's chunk of the sequence."""
 
-    axis: TensorAxis
+    group: TensorParallelGroup
 
     def mix(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
-        output = super().mix(self.axis.gather(x, context.seq_len), context, cache)
+        output = super().mix(self.group.gather_sequence(x, context.seq_len), context, cache)
         return self._reduce_scatter(output, self.mixer)
 
     def feed_forward(self, x: Tensor, context: Context) -> tuple[Tensor, Routing | None]:
         if isinstance(self.ffn, MixtureOfExperts):
             return self._mixture_of_experts(self.ffn, x, context)
-        output, routing = super().feed_forward(self.axis.gather(x, context.seq_len), context)
+        output, routing = super().feed_forward(self.group.gather_sequence(x, context.seq_len), context)
         return self._reduce_scatter(output, self.ffn), self._share_losses(routing)
 
     def _reduce_scatter(self, output: Tensor, sublayer: Sublayer) -> Tensor:
-        """From each rank's output for the whole sequence to this rank's part of the sublayer's true output."""
-        axis = self.axis
+        """From each rank's output for the whole sequence to this rank's chunk of the sublayer's true output."""
+        group = self.group
         assert sublayer.tensor_plan is not None
         if sublayer.tensor_plan.output == "sharded":  # zeros in the other ranks' channels make it a term of a sum
             channels = output.shape[2]
-            output = F.pad(output, (axis.rank * channels, (axis.size - 1 - axis.rank) * channels))
-        return axis.scatter_sum(output)
+            output = F.pad(output, (group.rank * channels, (group.size - 1 - group.rank) * channels))
+        return group.reduce_scatter_sequence(output)
 
     def _mixture_of_experts(self, moe: MixtureOfExperts, x: Tensor, context: Context) -> tuple[Tensor, Routing | None]:
         """The router sees whole sequences, as balancing needs. The experts stay whole, and take this rank's tokens."""
-        axis = self.axis
+        group = self.group
         batch_size = len(x)
-        gathered = axis.gather(x, context.seq_len)
+        gathered = group.gather_sequence(x, context.seq_len)
         weights, choices, routing = moe.router(gathered, context.token_mask, dropless=context.decoding)
-        weights = axis.own(weights.unflatten(0, (batch_size, -1))).flatten(0, 1)
-        choices = axis.own(choices.unflatten(0, (batch_size, -1)), fill=moe.experts.count).flatten(0, 1)
+        weights = group.local_chunk(weights.unflatten(0, (batch_size, -1))).flatten(0, 1)
+        choices = group.local_chunk(choices.unflatten(0, (batch_size, -1)), fill=moe.experts.count).flatten(0, 1)
         output = moe.experts(x.flatten(0, 1), weights, choices).view_as(x)
         if moe.shared is not None:
-            output = output + axis.scatter_sum(moe.shared(gathered, context))
+            output = output + group.reduce_scatter_sequence(moe.shared(gathered, context))
         return output, self._share_losses(routing)
 
     def _share_losses(self, routing: Routing | None) -> Routing | None:
         """Every rank adds the router's losses to its own, and their gradients are summed. So each takes a share."""
         if routing is None:
             return None
-        balance = ScaleGradient.apply(routing.balance, 1 / self.axis.size)
-        router_z = ScaleGradient.apply(routing.router_z, 1 / self.axis.size)
+        balance = ScaleGradient.apply(routing.balance, 1 / self.group.size)
+        router_z = ScaleGradient.apply(routing.router_z, 1 / self.group.size)
         return Routing(balance, router_z, routing.entropy, routing.load, routing.dropped)
 
 
 class _VocabParallelEmbedding(Embedding):
     """An embedding that holds one shard of the vocabulary, and gives zeros for the other token ids."""
 
-    axis: TensorAxis
+    group: TensorParallelGroup
 
     def forward(self, ids: Tensor) -> Tensor:
         shard_size = len(self.weight)
-        local_ids = ids - self.axis.rank * shard_size
+        local_ids = ids - self.group.rank * shard_size
         clamped_ids = local_ids.clamp(0, shard_size - 1)
         is_in_shard = local_ids == clamped_ids
-        return self.axis.scatter_sum(super().forward(clamped_ids) * is_in_shard[..., None])
+        return self.group.reduce_scatter_sequence(super().forward(clamped_ids) * is_in_shard[..., None])
 
 
 class _SequenceParallelPositions(Embedding):
-    """Learned positions, looked up for this rank's part of the sequence."""
+    """Learned positions, looked up for this rank's chunk of the sequence."""
 
-    axis: TensorAxis
+    group: TensorParallelGroup
 
     def forward(self, ids: Tensor) -> Tensor:
-        local_ids = self.axis.own(ids[..., None])[..., 0]
+        local_ids = self.group.local_chunk(ids[..., None])[..., 0]
         return super().forward(local_ids)
 
 
 class _ParallelTransformer(Transformer):
     """A network whose readout gets whole sequences and one shard of the vocabulary."""
 
-    axis: TensorAxis
+    group: TensorParallelGroup
 
     def forward(self, tokens: Tensor, readout: Readout = OutputLayer.logits, **options: Any) -> Any:  # type: ignore[override]
         def read_out_whole_sequences(layer: OutputLayer, hidden: Tensor) -> Any:
-            return readout(layer._replace(vocab_shard=self.axis), self.axis.gather(hidden, tokens.shape[1]))
+            return readout(layer._replace(vocab_shard=self.group), self.group.gather_sequence(hidden, tokens.shape[1]))
 
         outside_blocks = [child for child in self.children() if child is not self.blocks]
         forward = with_local_parameters(super().forward, outside_blocks)
@@ -209,11 +209,11 @@ class _ParallelTransformer(Transformer):
 
     def _mask_for_local_heads(self, mask: Mask) -> Mask:
         """Under ALiBi, a mask differs by head."""
-        axis = self.axis
+        group = self.group
         if mask.alibi_slopes is not None:
-            return mask._replace(alibi_slopes=mask.alibi_slopes.chunk(axis.size)[axis.rank])
+            return mask._replace(alibi_slopes=mask.alibi_slopes.chunk(group.size)[group.rank])
         if mask.dense is not None and mask.dense.shape[1] > 1:
-            return mask._replace(dense=mask.dense.chunk(axis.size, dim=1)[axis.rank])
+            return mask._replace(dense=mask.dense.chunk(group.size, dim=1)[group.rank])
         return mask
 
 
