@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
+from llm.compat.torch import parameter_dict
 from llm.errors import UserError
 from llm.model.context import Context, LayerCache
 from llm.model.feed_forwards.moe import Experts, MixtureOfExperts
@@ -234,7 +235,7 @@ def with_local_parameters(forward: Callable[..., Any], roots: list[nn.Module]) -
                 continue
             for name, _ in module.named_parameters(recurse=False):
                 is_rowwise_bias = name == "bias" and getattr(module, "is_rowwise", False)
-                slots.append(_ParameterSlot(module._parameters, name, is_rowwise_bias))
+                slots.append(_ParameterSlot(parameter_dict(module), name, is_rowwise_bias))
 
     @functools.wraps(forward)
     def forward_on_local_tensors(*arguments: Any, **options: Any) -> Any:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
+from llm.compat.torch import maybe_mark_dynamic
 from llm.kernels.attention import MAX_VARLEN_SEQUENCES, SDPA_BACKENDS, has_varlen
 from llm.kernels.compiled import compiled
 from llm.model.positions import alibi_slopes
@@ -124,7 +125,7 @@ def span_boundaries(tokens: Tensor, spec: MaskSpec) -> Tensor | None:
             starts_span = starts_span | (labels != labels.roll(1, dims=1))
     span_numbers = torch.arange(1, max_spans + 2, device=tokens.device)
     boundaries = torch.searchsorted(starts_span.flatten().cumsum(dim=0), span_numbers, out_int32=True)
-    torch._dynamo.maybe_mark_dynamic(boundaries, 0)  # or each new number of documents would compile the block again
+    maybe_mark_dynamic(boundaries, 0)  # or each new number of documents would compile the block again
     return boundaries
 
 
