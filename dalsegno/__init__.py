@@ -8,14 +8,36 @@ if TYPE_CHECKING:
     from dalsegno.models.loaded import load_model
     from dalsegno.training.api import build_trainer
     from llm.batch import Batch
+    from llm.config.model import ModelConfig
     from llm.errors import RunError, UserError
+    from llm.model.context import Context, LayerCache
+    from llm.model.feed_forwards.base import FeedForward
+    from llm.model.mixers.base import Mixer
     from llm.objectives.causal import CausalObjective
 
 __version__ = "0.1.0"
-__all__ = ["Batch", "CausalObjective", "RunError", "UserError", "build_trainer", "load_config", "load_model"]
+__all__ = [
+    "Batch",
+    "CausalObjective",
+    "Context",
+    "FeedForward",
+    "LayerCache",
+    "Mixer",
+    "ModelConfig",
+    "RunError",
+    "UserError",
+    "build_trainer",
+    "load_config",
+    "load_model",
+]
 _MODULES = {
     "Batch": "llm.batch",
     "CausalObjective": "llm.objectives.causal",
+    "Context": "llm.model.context",
+    "FeedForward": "llm.model.feed_forwards.base",
+    "LayerCache": "llm.model.context",
+    "Mixer": "llm.model.mixers.base",
+    "ModelConfig": "llm.config.model",
     "RunError": "llm.errors",
     "UserError": "llm.errors",
     "build_trainer": "dalsegno.training.api",

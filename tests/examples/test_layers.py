@@ -1,0 +1,112 @@
+"""A user's own mixer and feed-forward, with the ones in examples/."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import dalsegno
+from dalsegno import UserError
+from dalsegno.commands.cli import app
+from dalsegno.models.exporting import average_models, export
+from dalsegno.planning.sizing import MemoryEstimator
+from llm.checkpoint.description import differences
+from tests.harness import ADAM, FSDP, ROOT, TENSOR, assert_close, assert_identical
+from tests.hooks import stop_after
+from tests.model.nets import build
+from tests.model.stock import save_ours
+
+
+def from_any_folder(custom):
+    return {"target": str(ROOT / custom.target), "args": custom.args}
+
+
+MIXER = from_any_folder(dalsegno.load_config(ROOT / "examples/mixer.yaml").model.mixers[0])
+FEED_FORWARD = from_any_folder(dalsegno.load_config(ROOT / "examples/feed_forward.yaml").model.feed_forward)
+LAYERS = {"mixers": [MIXER, "attention"], "feed_forward": FEED_FORWARD}
+OVERRIDES = tuple(f"model.{key}={json.dumps(value)}" for key, value in LAYERS.items())
+MUON = "optimizer={name: muon, lr: 0.01}"
+
+
+def test_they_train_resume_bitwise_and_generate(new_run):
+    unbroken = new_run(*OVERRIDES, *ADAM, MUON).train()
+    run = new_run(*OVERRIDES, *ADAM, MUON).train(hooks=stop_after(3), code=75).train()
+    assert_identical(run, unbroken)
+    assert run.metrics("loss/eval")[6] < run.metrics("loss/eval")[3]
+
+    command = ["generate", run.location, "--prompt", "the", "--max-new-tokens", "5"]
+    assert isinstance(CliRunner().invoke(app, command).exception, UserError)
+    expected = dalsegno.load_model(unbroken.location, trust_code=True).generate("the", 5)
+    assert CliRunner().invoke(app, [*command, "--trust-code"]).stdout == expected + "\n"
+
+
+def test_two_ranks_match_one_under_fsdp_and_then_ddp(new_run, reference):
+    run = new_run(*OVERRIDES).train(FSDP, ranks=2, hooks=stop_after(3), code=75)
+    assert_close(run.train("parallelism.strategy=ddp", ranks=2), reference(*OVERRIDES))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_they_compile_as_one_graph(new_run, reference):
+    one_block = (*OVERRIDES, f"model.mixers=[{json.dumps(MIXER)}]", "model.n_layers=1")
+    run = new_run(*one_block, "compile=true", "parallelism.recompute=selective").train()
+    assert_close(run, reference(*one_block))
+
+
+@pytest.mark.parametrize("example", ["mixer", "feed_forward"])
+def test_tensor_parallelism_is_refused(example):
+    with pytest.raises(UserError, match=rf"tensor_degree: .*examples/{example}.py:\w+ has no tensor-parallel plan"):
+        dalsegno.load_config(ROOT / f"examples/{example}.yaml", TENSOR)
+
+
+def test_document_masking_is_refused_before_the_run_is_touched(new_run):
+    run = new_run(*OVERRIDES, "data.document_masking=true").train(code=2)
+    assert "does not declare supports_document_masking" in run.output
+    assert not run.folder.exists()
+
+
+def test_the_planner_sees_their_activations():
+    def activations(expansion):
+        wider = f"model.feed_forward.args.expansion={expansion}"
+        config = dalsegno.load_config("tiny", [*OVERRIDES, wider, "model.vocab_size=64"])
+        return MemoryEstimator(config, False, torch.float32, False).memory(config.parallelism, 1, 1, 16).activations
+
+    # Each of 4 blocks saves 4 float32 tensors of hidden units, and they grow by 128 for each of 16 x 128 tokens.
+    assert activations(4) - activations(3) >= 4 * 4 * 4 * 128 * 16 * 128
+
+
+def test_a_stored_model_imports_nothing_without_trust(tmp_path):
+    stored = tmp_path / "stored"
+    save_ours(stored, **LAYERS)
+    code = tmp_path / "layers.py"
+    code.write_text(f"open({str(tmp_path / 'imported')!r}, 'w').close()\n")
+    record = stored / "dalsegno.json"
+    record.write_text(record.read_text().replace(str(ROOT / "examples/mixer.py"), str(code)))
+
+    for load in (
+        lambda: dalsegno.load_model(stored),
+        lambda: export(str(stored), str(tmp_path / "out")),
+        lambda: average_models([str(stored)] * 2, str(tmp_path / "out")),
+    ):
+        with pytest.raises(UserError, match=r"layers.py:GatedConvolution \(model.mixers.0\).*GEGLU.*--trust-code"):
+            load()
+    with pytest.raises(UserError, match=r"layers.py:GatedConvolution.*never inherited"):
+        dalsegno.load_config("tiny", ["model={}", f"load_path={stored}", "save_folder=null"])
+    assert not (tmp_path / "imported").exists()
+
+
+def test_with_trust_it_is_exported_averaged_and_inherited(tmp_path):
+    stored = str(tmp_path / "stored")
+    net = save_ours(tmp_path / "stored", **LAYERS)
+    assert export(stored, str(tmp_path / "out"), trust_code=True)["format"] == "dalsegno"
+    average_models([stored, str(tmp_path / "out")], str(tmp_path / "mean"), trust_code=True)
+    mean = dalsegno.load_model(tmp_path / "mean", "cpu", trust_code=True).net
+    torch.testing.assert_close(mean.state_dict(), net.state_dict(), rtol=0, atol=0)
+
+    config = dalsegno.load_config("tiny", ["model={}", *OVERRIDES, f"load_path={stored}", "save_folder=null"])
+    assert differences(config.model, net.config) == {}
+
+
+def test_a_feed_forward_of_the_users_own_is_another_architecture():
+    assert list(differences(build().config, build(feed_forward=FEED_FORWARD).config)) == ["feed_forward"]
