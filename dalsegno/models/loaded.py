@@ -30,7 +30,7 @@ def load_model(
     """Load a run folder's newest intact checkpoint, a `step-N` folder, an export, a Hugging Face folder or `hf:NAME`.
 
     `device` is auto, cpu or gpu. `average` names one of a checkpoint's weight averages, to load instead of its weights.
-    A model that names a class of the user's own is refused unless `trust_code` is true, as loading runs that code.
+    A model that names a layer of the user's own is refused unless `trust_code` is true, as loading runs that code.
     """
 
     def load(stored: StoredModel) -> LoadedModel:
@@ -51,6 +51,7 @@ def load_model(
 def _refuse_custom_code(description: ModelDescription, model_name: str) -> None:
     """Whoever wrote a stored model chose its targets and their arguments, and could run anything through them."""
     targets = custom_targets(description.model_dump())
+    targets.pop("objective", None)  # `build_scoring_objective` never imports it, with or without trust
     if targets:
         listing = ", ".join(f"{target} ({key})" for key, target in targets.items())
         raise UserError(
