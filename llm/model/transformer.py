@@ -33,6 +33,7 @@ class VocabShard(Protocol):
     """Under tensor parallelism, says which of the vocabulary's equal, consecutive shards is here."""
 
     rank: int
+    size: int  # the number of shards
 
     def stack(self, x: Tensor) -> Tensor:
         """Every shard's tensor, along a new first dimension."""
