@@ -1,13 +1,16 @@
 """Log the training speed, the peak memory and the number of tokens seen."""
 
+import functools
 import resource
 import sys
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from composer import Callback, Logger, State
 
+from llm.schedule import Schedule
 from llm.training.step import StepStatus
 
 
@@ -22,13 +25,15 @@ class ThroughputMonitor(Callback):
     def __init__(
         self,
         status: StepStatus,
-        flops_per_token: int,
+        schedule: Schedule,
+        flops_per_token: Callable[[int], int],
         peak_flops: float | None,
         sequences_per_epoch: int,
         device: torch.device,
     ) -> None:
         self.status = status
-        self.flops_per_token = flops_per_token
+        self.schedule = schedule
+        self.flops_per_token = functools.cache(flops_per_token)  # by sequence length
         self.peak_flops = peak_flops
         self.sequences_per_epoch = sequences_per_epoch
         self.device = device
@@ -43,7 +48,8 @@ class ThroughputMonitor(Callback):
         tokens_per_sec = global_counts["tokens"] / self.status.seconds
         metrics = {"throughput/tokens_per_sec": tokens_per_sec}
         if self.peak_flops:
-            metrics["throughput/mfu"] = tokens_per_sec * self.flops_per_token / self.peak_flops
+            stage = self.schedule.at(int(state.timestamp.batch) - 1)  # of the step that has just ended
+            metrics["throughput/mfu"] = tokens_per_sec * self.flops_per_token(stage.seq_len) / self.peak_flops
         metrics |= self._memory_metrics()
         _, stream_position = state.batch["span"]
         metrics["epoch"] = stream_position / self.sequences_per_epoch

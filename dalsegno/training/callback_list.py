@@ -91,7 +91,8 @@ def _per_step_callbacks(setup: Setup, train_state: TrainState, status: StepStatu
     timer = StepTimer(model.net, train_state.optimizer, parallel_dims, status)
     throughput = ThroughputMonitor(
         status,
-        model.net.flops_per_token(),
+        setup.schedule,
+        model.net.flops_per_token,
         setup.peak_flops,
         setup.data.train.sequences_per_epoch,
         parallel_dims.device,

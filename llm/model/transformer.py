@@ -324,11 +324,15 @@ class Transformer(nn.Module):
         idle = sum(block.mixer.idle_parameters() + block.ffn.idle_parameters() for block in blocks)
         return self.parameter_count() - idle
 
-    def flops_per_token(self) -> int:
-        """Matmul FLOPs of a forward and backward pass over full sequences. Activation checkpointing does not count."""
+    def flops_per_token(self, seq_len: int | None = None) -> int:
+        """Matmul FLOPs of a forward and backward pass over sequences of `seq_len`, by default the longest.
+
+        Activation checkpointing does not count.
+        """
+        seq_len = seq_len or self.max_seq_len
         blocks: list[Any] = list(self.blocks)
         output_flops = 6 * self.head_spec.heads * self.embedding.weight.numel()
-        return output_flops + sum(block.flops_per_token(self.max_seq_len) for block in blocks)
+        return output_flops + sum(block.flops_per_token(seq_len) for block in blocks)
 
 
 def _output_std(config: ModelConfig) -> float:
