@@ -1,10 +1,11 @@
 """A user's own mixer and feed-forward, with the ones in examples/."""
 
+import functools
 import json
-import shutil
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from typer.testing import CliRunner
 
 import dalsegno
@@ -13,9 +14,10 @@ from dalsegno.commands.cli import app
 from dalsegno.models.exporting import average_models, export
 from dalsegno.planning.sizing import MemoryEstimator
 from llm.checkpoint.description import differences
+from llm.parallel.blocks import compile_and_checkpoint
 from tests.harness import ADAM, FSDP, ROOT, TENSOR, assert_close, assert_identical
 from tests.hooks import stop_after
-from tests.model.nets import build
+from tests.model.nets import build, close, tokens
 from tests.model.stock import save_ours
 
 
@@ -47,11 +49,18 @@ def test_two_ranks_match_one_under_fsdp_and_then_ddp(new_run, reference):
     assert_close(run.train("parallelism.strategy=ddp", ranks=2), reference(*OVERRIDES))
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_they_compile_as_one_graph(new_run, reference):
-    one_block = (*OVERRIDES, f"model.mixers=[{json.dumps(MIXER)}]", "model.n_layers=1")
-    run = new_run(*one_block, "compile=true", "parallelism.recompute=selective").train()
-    assert_close(run, reference(*one_block))
+def test_they_compile_as_one_graph_with_the_plain_gradients(monkeypatch):
+    plain = build(mixers=[MIXER], feed_forward=FEED_FORWARD)
+    compiled = build(mixers=[MIXER], feed_forward=FEED_FORWARD)
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
+    torch._dynamo.reset()
+    for block in compiled.blocks:
+        compile_and_checkpoint(block, "selective", True, False)
+    for net in (plain, compiled):
+        net(tokens()).sin().mean().backward()
+    assert counter.frame_count == 1
+    close([p.grad for p in compiled.parameters()], [p.grad for p in plain.parameters()])
 
 
 @pytest.mark.parametrize("example", ["mixer", "feed_forward"])
