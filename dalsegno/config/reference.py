@@ -29,7 +29,7 @@ _COMPUTED_DEFAULTS = ("run_name", "save_folder")
 def render_reference() -> str:
     """The whole page, in Markdown."""
     parts = [_INTRODUCTION]
-    sections = [("", RunConfig), *_inner_sections("", [RunConfig])]
+    sections: list[tuple[str, SectionClass]] = [("", RunConfig), *_inner_sections("", [RunConfig])]
     for path, section in sections:
         parts.append(_heading(path, section))
         # A class that is used in several places is described once.

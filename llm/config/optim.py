@@ -115,7 +115,7 @@ class CustomOptimizerConfig(BaseOptimizerConfig, CustomConfig):
 
     @model_validator(mode="after")
     def _check_given_once(self) -> Self:
-        conflicts = {}
+        conflicts: dict[str, str] = {}
         for key in ("lr", "weight_decay"):
             if key in self.args and getattr(self, key) is not None:
                 conflicts[key] = f"is also given as args.{key}; remove one of the two"
