@@ -1,4 +1,4 @@
-"""Record traces of chosen steps with torch.profiler."""
+"""Record traces of the configured steps with torch.profiler."""
 
 import logging
 import tempfile

@@ -22,7 +22,7 @@ class StopCoordinator(Callback):
     """After each step and each validation batch, asks all ranks whether to stop, and raises `TrainingStopped` if so.
 
     `reasons` maps the name of each reason to a function that says whether it applies on this rank; the first that
-    applies on any rank is reported. `on_step` is called after each step, when there is progress that a stop must save.
+    applies on any rank is reported. `on_step` is called after each step: from then on, a stop has progress to save.
     """
 
     def __init__(self, ranks: Ranks, reasons: dict[str, Callable[[], bool]], on_step: Callable[[], None]) -> None:
@@ -34,6 +34,7 @@ class StopCoordinator(Callback):
         self.on_step()
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
+        # Composer's last event of a step, after any validation. After the last step, the run finishes instead.
         if state.timestamp < state.max_duration:
             self._stop_if_any_rank_must()
 

@@ -23,11 +23,11 @@ class Update(Callback):
     `after_train_batch` does these in order, and Composer runs the optimizer next. Every decision rests on values
     gathered from all ranks, so the ranks agree. Other callbacks find the results in `status` at `batch_end`.
 
-    This is the one place where a step waits for the device. A callback that needs other values from the device
-    starts a `HostCopy` earlier in the step, and reads it at `batch_end`.
+    This is the one place where a dense model's step waits for the device. A callback that needs other values from the
+    device starts a `HostCopy` earlier in the step, and reads it at `batch_end`.
     """
 
-    state_key = "Gradients"
+    state_key = "Gradients"  # the name under which checkpoints store this callback's state
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Update(Callback):
         optimizer = state.optimizers[0]
         grads = _gradients(optimizer)
 
-        # 1. Measure over all ranks. The routers' sums go first, so that they reach the host during the one wait.
+        # 1. Measure over all ranks. The routers' loads go first, so that the wait for the norm covers them too.
         if self.router_loads is not None:
             self.router_loads.all_reduce()
         self._measure_loss_and_grad_norm(state, grads, logger)
@@ -119,7 +119,7 @@ class Update(Callback):
         logger.log_metrics({"lr": learning_rate, "grad_norm": status.grad_norm, "loss/train/worst_rank": worst_loss})
 
     def _unscale_and_clip(self, grads: list[Tensor]) -> None:
-        """Both in one pass over the gradients."""
+        """Divide by the loss scale and clip to the global norm `clip_norm`, in one pass over the gradients."""
         grad_norm = self.status.grad_norm
         factor = 1 / self.status.loss_scale
         if self.clip_norm is not None and math.isfinite(grad_norm) and grad_norm > self.clip_norm:

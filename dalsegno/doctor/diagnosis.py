@@ -116,7 +116,7 @@ def _load(source: str, overrides: Sequence[str], timeout: float | None) -> RunCo
 def diagnose(
     config: RunConfig, launch_config: LaunchConfig, timeout: float | None = None, left_out: Sequence[Check] = ()
 ) -> dict[str, Any]:
-    """Run the checks, and return the report. `timeout` replaces each check's own."""
+    """Run the checks, and return the report. `timeout` replaces each check's default."""
 
     def build_worker(checks: Sequence[Check], environment: dict[str, str]) -> Worker:
         remaining = [check for check in checks if check not in left_out]

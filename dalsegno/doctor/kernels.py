@@ -44,7 +44,7 @@ def check_attention_and_loss(config: RunConfig) -> str:
 
 
 def check_experts(config: RunConfig) -> str:
-    """The chosen back end, against every expert applied to every token in float32."""
+    """Compare the run's expert back end with every expert applied to every token in float32."""
     moe = config.model.moe
     if moe is None:
         raise Skipped("The model has no experts.")

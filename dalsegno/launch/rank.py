@@ -43,10 +43,10 @@ def run_and_exit(work: Callable[[], int], stop: StopRequest | None = None) -> No
     except (RunError, OSError) as error:
         code = messages.report_error(error)
     except Exception as error:
-        if stop.starting and stop.requested_at is not None:
+        if stop.in_startup and stop.requested_at is not None:
             time.sleep(10)  # another rank exited on the same stop request, which is about to end this one too
         code = _report_unexpected(error)
-    stop.starting = False
+    stop.in_startup = False
     sys.stdout.flush()
     if code == EXIT_REFUSED and _global_rank() != 0:
         time.sleep(1)  # so that rank 0, whose output is shown, can print the error first

@@ -94,7 +94,7 @@ function paddedRange(values) {
 // The kinds of event that a chart marks with a vertical line.
 const MARK_KINDS = {
   restart: { label: "restart", dash: "4 3" },
-  rollback: { label: "roll-back", dash: "none" },
+  rollback: { label: "rollback", dash: "none" },
   skip: { label: "skip", dash: "1 3" },
 };
 

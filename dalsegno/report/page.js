@@ -80,7 +80,7 @@ function summarySection() {
     Time: (run) => formatDuration(sum(Object.values(run.time))),
     Restarts: (run) => countMarks(run, "restart"),
     Skips: metric("skips", formatInteger),
-    "Roll-backs": (run) => countMarks(run, "rollback"),
+    "Rollbacks": (run) => countMarks(run, "rollback"),
   };
   const rows = runs.map((run) => Object.values(columns).map((cellOf) => cellOf(run)));
   return [table(Object.keys(columns), rows)];

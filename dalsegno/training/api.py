@@ -19,7 +19,7 @@ class _SaveAndRelease(Callback):
     def fit_end(self, state: State, logger: Logger) -> None:
         assert self.attempt is not None
         self.attempt.save_last()
-        outage = self.attempt.saver.finish(self.attempt.folder.patience)
+        outage = self.attempt.saver.finish(self.attempt.folder.store_timeout)
         if outage is not None:
             raise Unavailable(f"The last checkpoint is on this machine, but not in the store: {outage}")
 

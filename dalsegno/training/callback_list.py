@@ -1,4 +1,4 @@
-"""Build the built-in callbacks that a run's config asks for. Each is given its own section or plain values."""
+"""Build the built-in callbacks that a run's config asks for. Each takes its config section or plain values."""
 
 import torch
 from composer import Callback

@@ -35,7 +35,11 @@ SAVE_FAILED = "a failed save"
 
 
 def train(config: RunConfig, stop: StopRequest, make_callbacks: Callable[[], Sequence[Callback]] = tuple) -> int:
-    """Train on this rank, and return the exit code. `make_callbacks` makes further callbacks, anew for each attempt."""
+    """Train on this rank, and return the exit code.
+
+    The launch is one attempt, and each rollback starts another. `make_callbacks` makes further callbacks, anew for
+    each attempt; by default there are none.
+    """
     watchdog = Watchdog(seconds(config.step_timeout), seconds(config.startup_timeout))
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(watchdog.stop)
@@ -71,9 +75,9 @@ def _run_attempt(
         deadline = psutil.Process().create_time() + seconds(setup.config.time_limit)
 
     def end_startup() -> None:
-        stop.starting = False
+        stop.in_startup = False
 
-    attempt: Attempt
+    attempt: Attempt  # assigned below, before any of these conditions is called
     stop_conditions = {
         SAVE_FAILED: lambda: attempt.saver.error is not None,
         SIGNAL: lambda: stop.requested_at is not None,
@@ -84,7 +88,7 @@ def _run_attempt(
 
     with contextlib.closing(attempt):
         if attempt.start.saved and not attempt.has_steps_left and not attempt.validation_is_pending:
-            attempt.saver.finish(attempt.folder.patience)
+            attempt.saver.finish(attempt.folder.store_timeout)
             log.info(
                 f"The run in {location} has already finished, at step {attempt.step}. Raise max_duration to go on."
             )
@@ -103,7 +107,7 @@ def _run_attempt(
         except TrainingStopped as stopped:
             stop_reason = stopped.reason
         end_startup()
-        watchdog.relax()
+        watchdog.relax()  # the last save may take longer than a step
         return _save_and_finish(attempt, stop_reason, stop)
 
 
@@ -111,12 +115,13 @@ def _save_and_finish(attempt: Attempt, stop_reason: str | None, stop: StopReques
     """Store the last checkpoint and the report, and return the exit code. `stop_reason` is None at the run's end."""
     if stop_reason != SAVE_FAILED:
         attempt.save_last()
-    upload_timeout = attempt.folder.patience
+    upload_timeout = attempt.folder.store_timeout
     if stop_reason == SIGNAL:
         upload_timeout = min(upload_timeout, stop.time_left())
     outage = attempt.saver.finish(upload_timeout)
     if stop_reason == SIGNAL:
-        stop.request()  # the signal may have gone to another rank
+        # The signal may have gone to another rank only. This one, too, must now finish within the grace period.
+        stop.request()
     finish_report_and_loggers(attempt, stop, write_report=outage is None)
 
     if outage is not None:
@@ -143,7 +148,7 @@ def _record_rollback(attempt: Attempt, divergence: Diverged, stop: StopRequest) 
     if nan_guard is None or len(folder.rollbacks) >= nan_guard.max_rollbacks:
         finish_report_and_loggers(attempt, stop)
         raise RunError(
-            f"Giving up at step {divergence.noticed_step}, after {len(folder.rollbacks)} roll-backs: "
+            f"Giving up at step {divergence.noticed_step}, after {len(folder.rollbacks)} rollbacks: "
             f"{divergence.reason}. Lower optimizer.lr, check the data, or raise callbacks.nan_guard.max_rollbacks or "
             "extra_batches, and run again."
         )

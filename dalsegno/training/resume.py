@@ -1,4 +1,4 @@
-"""Choosing what a run starts from, and loading it: its own newest checkpoint, else `load_path`, else the seed."""
+"""Choosing what a run starts from, and loading it: its newest checkpoint, else `load_path`, else new weights."""
 
 import contextlib
 import gzip
@@ -50,7 +50,7 @@ def check_launch(setup: Setup, folder: RunFolder) -> None:
         return
     if not setup.config.autoresume:
         raise UserError(f"{folder.store.url} has checkpoints, and autoresume is off. Choose another save_folder.")
-    newest = Checkpoint(folder.store, usable[0], folder.patience)
+    newest = Checkpoint(folder.store, usable[0], folder.store_timeout)
     with contextlib.suppress(Corrupt):  # damage is reported when the checkpoint is loaded
         folder.ranks.on_rank_zero(lambda: check_resume(setup, newest))
 
@@ -59,12 +59,12 @@ def restore(setup: Setup, folder: RunFolder, train_state: TrainState) -> Startin
     """Give the model, the optimizer and the weight averages their starting values. Call on all ranks."""
     config = setup.config
     net = train_state.model.net
-    loader = _Loader(setup, folder, train_state)
+    loader = _StateLoader(setup, folder, train_state)
     checkpoints = _usable_checkpoints(folder)
     if checkpoints:
         return loader.resume(checkpoints)
     if config.load_path:
-        return read_stored_model(config.load_path, loader.start_from, config.load_average, folder.patience)
+        return read_stored_model(config.load_path, loader.start_from, config.load_average, folder.store_timeout)
     init_weights(net, config.seed)
     for buffer in net.buffers():
         dist.broadcast(buffer, src=0)  # spectral filters come from an eigensolver, which machines may round differently
@@ -72,16 +72,19 @@ def restore(setup: Setup, folder: RunFolder, train_state: TrainState) -> Startin
 
 
 def _usable_checkpoints(folder: RunFolder) -> list[Checkpoint]:
-    """The run's own checkpoints, newest first. A newer save that was interrupted is logged."""
+    """The run's checkpoints that are complete and not undone by a rollback, newest first.
+
+    Newest means saved last: by attempt, then by step. A newer save that was interrupted is logged.
+    """
     listing = folder.listing()
     for checkpoint_id in listing.unfinished:
         if not listing.usable or checkpoint_id > listing.usable[0]:
             log.info(f"Skipping the checkpoint of {checkpoint_id}: its save did not finish.")
-    return [Checkpoint(folder.store, checkpoint_id, folder.patience) for checkpoint_id in listing.usable]
+    return [Checkpoint(folder.store, checkpoint_id, folder.store_timeout) for checkpoint_id in listing.usable]
 
 
 @dataclass(frozen=True)
-class _Loader:
+class _StateLoader:
     """Loads stored state into the run's model and optimizer. An error on one rank is raised on all."""
 
     setup: Setup

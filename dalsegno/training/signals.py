@@ -26,7 +26,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.requested_at: float | None = None  # by time.monotonic()
-        self.starting = True  # until the first step has finished
+        self.in_startup = True  # until the first step has finished
         self.grace = float(os.environ.get(GRACE_VARIABLE, _DEFAULT_GRACE))
 
     def listen(self) -> None:
@@ -59,7 +59,7 @@ class StopRequest:
             time.sleep(0.25)
             if launcher_pid is not None and os.getppid() != launcher_pid:
                 self.request()  # or this rank would train on unseen, and keep the folder locked against a relaunch
-            if not self.starting:
+            if not self.in_startup:
                 continue
             if self.requested_at is not None:
                 self._exit_during_startup()
@@ -71,7 +71,7 @@ class StopRequest:
         # In a thread, because the call may block.
         threading.Thread(target=_call_rendezvous_store, args=("set", _STOP_KEY, "1"), daemon=True).start()
         time.sleep(_STARTUP_EXIT_DELAY)
-        if self.starting:
+        if self.in_startup:
             print("Stopped during start-up. Run the same command to go on.", flush=True)
             os._exit(EXIT_STOPPED)
 

@@ -40,7 +40,8 @@ def start_attempt(
     folder = RunFolder(location, setup.parallel_dims.ranks, seconds(config.store_timeout))
     check_launch(setup, folder)
 
-    # 2. Claim. Without a save_folder, the folder is a temporary one that only rank 0 sees.
+    # 2. Claim the folder under a new attempt number, after which an older job can no longer commit checkpoints to it.
+    # Without a save_folder, the folder is a temporary one that only rank 0 sees.
     folder.claim(check_access=config.save_folder is not None)
 
     # 3. Build the model and the optimizer.
@@ -65,6 +66,7 @@ def start_attempt(
 def _build_attempt(
     setup: Setup, folder: RunFolder, train_state: TrainState, start: StartingPoint, hooks: UserHooks
 ) -> Attempt:
+    """Build the callbacks, loggers and Trainer around a restored model. `hooks` are the user's additions to them."""
     config = setup.config
     status = StepStatus()
     built_in = build_callbacks(setup, train_state, status, folder.store)

@@ -77,7 +77,7 @@ def build_lr_scheduler(
     warmup_steps: int,
     decay_steps: int,
 ) -> LambdaLR:
-    """A torch scheduler, because Composer's own read the step count before it has advanced, and so lag one step."""
+    """A torch scheduler, because Composer's schedulers read the step count before it advances, and lag one step."""
 
     def multiplier(steps_since_start: int) -> float:
         step = start_step + steps_since_start

@@ -37,7 +37,7 @@ class RunFolder:
     """The place where a run is stored. All ranks call its methods together, unless a method says otherwise.
 
     `store` is the `save_folder`. `disk` is where this node writes: the same folder, or a local staging folder if
-    the store is remote. `patience` is how many seconds an unavailable store is retried for.
+    the store is remote. `store_timeout` is how many seconds an unavailable store is retried for.
     """
 
     # Set by `claim`.
@@ -46,9 +46,9 @@ class RunFolder:
     rollbacks: list[Rollback]
     disk: LocalStore
 
-    def __init__(self, location: str, ranks: Ranks, patience: float) -> None:
+    def __init__(self, location: str, ranks: Ranks, store_timeout: float) -> None:
         self.ranks = ranks
-        self.patience = patience
+        self.store_timeout = store_timeout
         self.store = open_store(location)
         self.remote = self.store.local_path() is None
         self._locks = contextlib.ExitStack()
@@ -68,7 +68,7 @@ class RunFolder:
         self.rollbacks = self._request(lambda: read_rollbacks(self.store))
         if self.remote:
             self.disk = LocalStore(staging_root(self.store) / f"attempt-{self.attempt}")
-            recovery = UploadRecovery(self.store, self.ranks, self.patience, self.run_id, self.rollbacks)
+            recovery = UploadRecovery(self.store, self.ranks, self.store_timeout, self.run_id, self.rollbacks)
             recovery.run(self.listing(), commit=lambda manifest: self._request(lambda: self.write_manifest(manifest)))
             self.ranks.on_every_rank(self._lock_staging_folder)
         else:
@@ -115,7 +115,7 @@ class RunFolder:
 
     def _request(self, request: Callable[[], T]) -> T:
         """Call `request` on rank 0, retrying through an outage, and give every rank the result."""
-        return self.ranks.on_rank_zero(lambda: retry(request, self.patience))
+        return self.ranks.on_rank_zero(lambda: retry(request, self.store_timeout))
 
     def _try_lock(self, folder: Path, wait: float) -> bool:
         lock = FolderLock(folder)
@@ -152,9 +152,9 @@ class RunFolder:
         """Check that this node sees the attempt's record, and is allowed to write and to delete."""
         if self.ranks.local_rank != 0:
             return
-        deadline = time.monotonic() + min(SHARING_WAIT, self.patience)
+        deadline = time.monotonic() + min(SHARING_WAIT, self.store_timeout)
         key = record_key("attempts", self.attempt)
-        while retry(lambda: self.store.read_json(key), self.patience) != self._attempt_record:
+        while retry(lambda: self.store.read_json(key), self.store_timeout) != self._attempt_record:
             if time.monotonic() > deadline:
                 raise UserError(
                     f"Rank {self.ranks.rank} does not see the {self.store.url} of rank 0. "
@@ -162,8 +162,8 @@ class RunFolder:
                 )
             time.sleep(0.5)
         probe = f"attempts/probe-{self._attempt_record['token']}-{self.ranks.rank}"
-        retry(lambda: self.store.write(probe, b""), self.patience)
-        retry(lambda: self.store.delete([probe]), self.patience)
+        retry(lambda: self.store.write(probe, b""), self.store_timeout)
+        retry(lambda: self.store.delete([probe]), self.store_timeout)
 
 
 def _new_attempt_record(world_size: int) -> dict[str, Any]:

@@ -196,7 +196,7 @@ def _group_values(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _attributes(optimizer: Optimizer) -> dict[str, Any]:
-    """The optimizer's attributes, less torch's own. Those that start with `_optimizer_` are its hooks."""
+    """The optimizer's attributes, except torch's. Those that start with `_optimizer_` are its hooks."""
     return {
         name: value
         for name, value in vars(optimizer).items()

@@ -24,13 +24,14 @@ log = logging.getLogger("dalsegno")
 class Checkpoint:
     """One stored checkpoint, read lazily. A missing or damaged file raises `Corrupt`.
 
-    `prefix` is the path of its files within the store, by default `checkpoints/step-N/`.
+    `prefix` is the path of its files within the store, by default `checkpoints/step-N/`. An unavailable store is
+    retried for `store_timeout` seconds.
     """
 
-    def __init__(self, store: Store, id: CheckpointId, patience: float = 0.0, prefix: str | None = None) -> None:
+    def __init__(self, store: Store, id: CheckpointId, store_timeout: float = 0.0, prefix: str | None = None) -> None:
         self.store = store
         self.id = id
-        self.patience = patience
+        self.store_timeout = store_timeout
         self.prefix = f"{id.folder}/" if prefix is None else prefix
         self.download_folder = cache_root()  # where remote files are kept while they are read
 
@@ -82,7 +83,7 @@ class Checkpoint:
     def _request(self, file: str, request: Callable[[str], T]) -> T:
         """Call `request` with the file's key, retrying through an outage."""
         try:
-            return retry(lambda: request(self.prefix + file), self.patience)
+            return retry(lambda: request(self.prefix + file), self.store_timeout)
         except FileNotFoundError:
             raise Corrupt(f"{file} is missing") from None
 
@@ -124,7 +125,7 @@ class NoCheckpoint(UserError):
 class CheckpointListing(NamedTuple):
     """The checkpoints in a run folder. Each list has the newest first."""
 
-    usable: list[CheckpointId]
+    usable: list[CheckpointId]  # complete, and not undone by a rollback
     rolled_back: list[CheckpointId]
     unfinished: list[CheckpointId]  # without a manifest
 
@@ -143,26 +144,26 @@ def list_checkpoints(keys: Iterable[str], rollbacks: list[Rollback]) -> Checkpoi
     return listing
 
 
-def find_checkpoints(location: str, patience: float = 0.0) -> list[Checkpoint]:
+def find_checkpoints(location: str, store_timeout: float = 0.0) -> list[Checkpoint]:
     """The usable checkpoints of a run folder, of its `checkpoints` folder, or of one step's folder, newest first."""
     location = location.rstrip("/") if "://" in location else str(Path(location).expanduser().resolve())
     store = open_store(location)
     if re.search(r"/step-\d+$", location):
         step_folder = location.rpartition("/")[2]
-        step_keys = [f"{step_folder}/{key}" for key in retry(store.list, patience)]
+        step_keys = [f"{step_folder}/{key}" for key in retry(store.list, store_timeout)]
         listing = list_checkpoints(step_keys, rollbacks=[])
         prefix = ""
     else:
-        keys = retry(lambda: store.list("checkpoints"), patience)
+        keys = retry(lambda: store.list("checkpoints"), store_timeout)
         if not keys and location.endswith("/checkpoints"):
-            return find_checkpoints(location.removesuffix("/checkpoints"), patience)
-        listing = list_checkpoints(keys, retry(lambda: read_rollbacks(store), patience))
+            return find_checkpoints(location.removesuffix("/checkpoints"), store_timeout)
+        listing = list_checkpoints(keys, retry(lambda: read_rollbacks(store), store_timeout))
         prefix = None
     if not listing.usable:
         raise NoCheckpoint(
             f"There is no checkpoint at {location}. Give a run folder, or one of its checkpoints/step-N."
         )
-    return [Checkpoint(store, checkpoint_id, patience, prefix) for checkpoint_id in listing.usable]
+    return [Checkpoint(store, checkpoint_id, store_timeout, prefix) for checkpoint_id in listing.usable]
 
 
 def load_newest_intact(checkpoints: list[Checkpoint], load: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T]:

@@ -81,14 +81,14 @@ class Saver:
         if self._pending is not None:
             self._pending.result()
 
-    def finish(self, patience: float) -> RunError | None:
+    def finish(self, timeout: float) -> RunError | None:
         """Wait for all writes and uploads. Returns the store's error if some checkpoints could not be uploaded."""
         self.wait()
         self._pool.shutdown()
         self._host_buffers.clear()
         if self.uploader is None:
             return None
-        self.uploader.finish(patience)
+        self.uploader.finish(timeout)
         if self.uploader.error:
             raise self.uploader.error
         return self.uploader.outage

@@ -42,7 +42,7 @@ class UploadRecovery:
 
     store: Store
     ranks: Ranks
-    patience: float
+    store_timeout: float
     run_id: str
     rollbacks: list[Rollback]
 
@@ -98,7 +98,7 @@ class UploadRecovery:
         for file in manifest.files:
             # A file that is missing here may be on another node.
             with contextlib.suppress(Corrupt), checkpoint.fetch(file) as path:
-                retry(functools.partial(self.store.upload, checkpoint.prefix + file, path), self.patience)
+                retry(functools.partial(self.store.upload, checkpoint.prefix + file, path), self.store_timeout)
                 uploaded.append(file)
         return _NodeUpload(manifest, uploaded)
 

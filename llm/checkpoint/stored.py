@@ -66,10 +66,10 @@ class FolderModel(StoredModel):
 class ExportedModel(FolderModel):
     """A model in Dal Segno's weights-only format. `record` is its parsed `dalsegno.json`."""
 
-    def __init__(self, store: Store, record: Any, patience: float = 0.0) -> None:
+    def __init__(self, store: Store, record: Any, store_timeout: float = 0.0) -> None:
         self.store = store
         self.record = record
-        self.patience = patience
+        self.store_timeout = store_timeout
         self.name = store.url
         if not isinstance(record, dict) or record.get("format") != "dalsegno-model":
             raise UserError(f"{store.url}/{EXPORT_FILE} was not written by `dalsegno export`.")
@@ -105,7 +105,7 @@ class ExportedModel(FolderModel):
     def fetch(self, file: str) -> Iterator[Path]:
         with contextlib.ExitStack() as stack:
             try:
-                path = retry(lambda: stack.enter_context(local_copy(self.store, file)), self.patience)
+                path = retry(lambda: stack.enter_context(local_copy(self.store, file)), self.store_timeout)
                 check_file(file, self._files.get(file), path.stat().st_size, lambda: file_checksum(path))
             except (FileNotFoundError, Corrupt) as error:
                 fault = error if isinstance(error, Corrupt) else f"{file} is missing"

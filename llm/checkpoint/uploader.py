@@ -59,10 +59,10 @@ class Uploader:
             self._queue.append(manifest)
             self._changed.notify_all()
 
-    def finish(self, patience: float) -> None:
-        """Return when the queue is empty, or when an upload fails after `patience` seconds."""
+    def finish(self, timeout: float) -> None:
+        """Return when the queue is empty, or when an upload fails after `timeout` seconds."""
         with self._changed:
-            self._deadline = time.monotonic() + patience
+            self._deadline = time.monotonic() + timeout
             self._changed.notify_all()
         self._thread.join()
 

@@ -29,7 +29,7 @@ class CustomConfig(Section):
         return self
 
     def __hash__(self) -> int:
-        return hash(self.target)  # pydantic's own would fail on the dict of `args`
+        return hash(self.target)  # pydantic's hash would fail on the dict of `args`
 
 
 def name_or_custom(names: Any) -> BeforeValidator:

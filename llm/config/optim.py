@@ -114,7 +114,7 @@ class CustomOptimizerConfig(BaseOptimizerConfig, CustomConfig):
     """Weight decay, which may likewise be in `args` or left to the class. Norm weights and biases have none."""
 
     @model_validator(mode="after")
-    def _check_given_once(self) -> Self:
+    def _check_no_setting_is_also_in_args(self) -> Self:
         conflicts: dict[str, str] = {}
         for key in ("lr", "weight_decay"):
             if key in self.args and getattr(self, key) is not None:

@@ -1,5 +1,9 @@
 """The network: an embedding, blocks of a token mixer and a feed-forward, and an output projection.
 
+A mixer is the layer through which tokens see one another, such as attention. Start reading at `Transformer.forward`.
+For next-token prediction it is a plain decoder: `time` and `modulation` serve only flow matching, and `all_heads` only
+multi-token prediction.
+
 Shapes: B sequences, L tokens, d channels, V token ids.
 """
 
@@ -30,13 +34,13 @@ if TYPE_CHECKING:
 
 
 class VocabShard(Protocol):
-    """Under tensor parallelism, says which of the vocabulary's equal, consecutive shards is here."""
+    """Under tensor parallelism, says which of the vocabulary's equal, consecutive shards this rank has."""
 
     rank: int
     size: int  # the number of shards
 
     def stack(self, x: Tensor) -> Tensor:
-        """Every shard's tensor, along a new first dimension."""
+        """All-gather `x` from the ranks of all shards, along a new first dimension."""
 
 
 class OutputLayer(NamedTuple):
@@ -64,11 +68,15 @@ Readout = Callable[[OutputLayer, Tensor], Any]
 
 
 class HeadSpec(NamedTuple):
-    """What an objective needs of the network."""
+    """How an objective changes the network. The defaults give a causal language model.
 
-    heads: int = 1  # prediction heads: this many last blocks run side by side, each on the output of the trunk
-    cond_dim: int | None = None  # if set, the network is conditioned on a time, and is bidirectional
-    extra_ids: int = 0  # token ids after the vocabulary's own, such as a mask token
+    A head here is a prediction head, not an attention head. The last `heads` blocks are one head each. They run side
+    by side on the output of the blocks before them, which are called the trunk.
+    """
+
+    heads: int = 1  # more than 1 for multi-token prediction
+    cond_dim: int | None = None  # for flow matching: the width of the time embedding; makes the network bidirectional
+    extra_ids: int = 0  # how many token ids are appended to the vocabulary, such as a mask token
 
     @property
     def causal(self) -> bool:
@@ -81,6 +89,7 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig, layer: int, head_spec: HeadSpec) -> None:
         super().__init__()
         self.dropout = config.dropout
+        # For flow matching (adaLN): a shift, a scale and a gate for each of the two sublayers.
         self.modulation = Modulation(head_spec.cond_dim, config.d_model, 6) if head_spec.cond_dim else None
         self.mixer_norm = Norm(config, config.d_model)
         self.mixer = build_mixer(config, layer, head_spec.causal)
@@ -98,7 +107,7 @@ class Block(nn.Module):
         return x, routing
 
     def mix(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
-        """Run the mixer, with its cache if there is one."""
+        """Run the mixer, with its cache if there is one. Tensor parallelism overrides this and `feed_forward`."""
         if cache is None:
             return self.mixer(x, context)
         expected_length = cache.length + x.shape[1]
@@ -130,7 +139,7 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """The one network of every objective. The constructor declares shapes, and `initial_value` gives the values."""
+    """The network of all objectives. The constructor declares shapes, and `initial_value` gives the values."""
 
     def __init__(self, config: ModelConfig, max_seq_len: int, head_spec: HeadSpec = HeadSpec()) -> None:  # noqa: B008 (immutable)
         super().__init__()
@@ -143,7 +152,7 @@ class Transformer(nn.Module):
         self.mixer_classes = mixer_classes(config)
         self.attention_windows = attention_windows(config)
         self.kernels = Kernels()
-        self.compute_device: torch.device | None = None  # offloaded weights rest on another device than this
+        self.compute_device: torch.device | None = None  # with CPU offload, this is not the weights' device
         self._constructor_values: dict[tuple[int, str], Tensor] = {}  # by seed and name
 
         width = config.d_model
@@ -163,7 +172,7 @@ class Transformer(nn.Module):
         self.output_bias = Bias(len(self.embedding.weight)) if config.output_bias else None
 
     def _add_shared_tables(self) -> list[str]:
-        """Register the modules that all layers of one kind of mixer share, and return their names."""
+        """Register the modules that all layers of one kind share, such as the STU's filters, and return their names."""
         tables: dict[str, nn.Module] = {}
         for mixer_class in self.mixer_classes.values():
             tables |= mixer_class.shared_tables(self.config, self.max_seq_len)
@@ -235,7 +244,8 @@ class Transformer(nn.Module):
     def _read_out(self, hidden: Tensor, readout: Readout) -> Any:
         weight: Tensor = self.embedding.weight if self.output is None else self.output.weight
         if self.output_bias is not None:
-            # The bias becomes a column of the weight, which meets a constant 1. Seven of zeros keep the rows aligned.
+            # `OutputLayer` has no bias, so it is appended to the weight as a column, and a constant 1 to the hidden
+            # states. Seven more columns of zeros pad that to 8, which keeps the matmul's rows aligned.
             hidden = F.pad(hidden, (0, 8), value=1.0)
             bias_columns = F.pad(self.output_bias.bias[:, None], (0, 7))
             weight = torch.cat([weight, bias_columns], dim=1)
@@ -270,7 +280,8 @@ class Transformer(nn.Module):
             masks[name] = build_mask(config, tokens, past_length, spec, kernel, self.training)
 
         whole_sequence = None
-        if cache is not None:  # It is built only if a mixer asks for it, and then once.
+        if cache is not None:
+            # A mixer without a `decode` method reruns the whole sequence. That context is built on first use.
             whole_shape = (batch_size, past_length + seq_len)
             whole_sequence = functools.cache(functools.partial(self._context_without_past, whole_shape))
 
@@ -290,10 +301,15 @@ class Transformer(nn.Module):
     def _context_without_past(self, shape: tuple[int, int]) -> Context:
         """The context for decoding tokens of this shape all at once, with an empty cache."""
         tokens = torch.zeros(shape, dtype=torch.int64, device=self.device)
-        return self._context(tokens, token_positions(tokens, 0, None), None, None, None, Cache(n_layers=1))
+        positions = token_positions(tokens, past_length=0, documents=None)
+        return self._context(tokens, positions, documents=None, lengths=None, time=None, cache=Cache(n_layers=1))
 
     def initial_value(self, name: str, shape: torch.Size, window: tuple[slice, ...], seed: int) -> Tensor:
-        """A window of a parameter's or buffer's initial value. It depends on the seed and the name, not the layout."""
+        """The slice `window` of a parameter's or buffer's initial value, such as one rank's shard.
+
+        It depends on the seed and the name, and not on how the tensor is sharded. A module without an `init_values`
+        method, such as a user's layer, gets the values that its constructor gives.
+        """
         owner_name, _, tensor_name = name.rpartition(".")
         owner: Any = self.get_submodule(owner_name)
         if hasattr(owner, "init_values"):

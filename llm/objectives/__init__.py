@@ -1,1 +1,1 @@
-"""Training objectives: next-token and multi-token prediction, flow matching, and the base class for users' own."""
+"""Training objectives: next-token and multi-token prediction, flow matching, and a base class for custom ones."""

@@ -36,7 +36,7 @@ class NextToken:
         num_heads = len(targets)
         counts = [global_count(batch, _count_name(head)) for head in range(num_heads)]
         # One fused loss serves all heads, so that they share a buffer for the output matrix's gradient. Its sum is
-        # divided by the first head's count, and these weights turn that into each head's own.
+        # divided by the first head's count, and these weights make that each head's count instead.
         weights = torch.stack([torch.full_like(targets[0], counts[0] / count, dtype=torch.float32) for count in counts])
         readout = functools.partial(fused_loss, targets=targets, weights=weights, z_loss=self.z_loss)
         losses, routing = net(

@@ -24,7 +24,7 @@ class ParameterInfo(NamedTuple):
 
 
 def describe_parameters(net: nn.Module) -> list[ParameterInfo]:
-    """All of the model's parameters, in its own order."""
+    """All of the model's parameters, in the model's order."""
     infos = []
     for name, parameter in net.named_parameters():
         module_name, _, _ = name.rpartition(".")
@@ -71,7 +71,7 @@ def parameter_groups(config: OptimizerConfig, net: nn.Module) -> list[dict[str, 
     groups: dict[tuple[Any, ...], dict[str, Any]] = {}
     for info in infos:
         group_settings = settings[info.name]
-        # A fused update takes one mesh at a time, and tensor or expert parallelism gives some parameters their own.
+        # A fused update takes one mesh at a time, and tensor or expert parallelism puts some parameters on another.
         mesh = getattr(info.parameter, "device_mesh", None)
         key = (group_settings.get("lr"), group_settings.get("weight_decay"), info.role, mesh)
         if key not in groups:

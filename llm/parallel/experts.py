@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from llm.compat.torch import maybe_mark_dynamic
-from llm.model.feed_forwards.backends import Backend, ExpertWeights, megablocks_experts
+from llm.model.feed_forwards.backends import Backend, ExpertMatrices, megablocks_experts
 from llm.model.feed_forwards.dispatch import Sorting, combine, dispatch, sort_by_expert
 from llm.model.feed_forwards.moe import Experts
 from llm.parallel.collectives import ScaleGradient
@@ -48,7 +48,7 @@ class _LocalExperts:
         self.gradient_scale = gradient_scale
 
     def __call__(
-        self, x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
+        self, x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertMatrices, host_ends: Tensor | None = None
     ) -> Tensor:
         matrices = matrices.map(lambda matrix: ScaleGradient.apply(matrix, self.gradient_scale))
         return self.backend(x, weights, choices, matrices, host_ends)
@@ -68,10 +68,10 @@ class _AllToAllExperts:
 
     @torch.compiler.disable
     def __call__(
-        self, x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
+        self, x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertMatrices, host_ends: Tensor | None = None
     ) -> Tensor:
         # Tell each rank how many assignments each of its experts will get.
-        sorting, send_counts = self._stage(_count_assignments)(choices, matrices.experts)
+        sorting, send_counts = self._stage(_count_assignments)(choices, matrices.num_experts)
         receive_counts = torch.empty_like(send_counts)
         dist.all_to_all_single(receive_counts, send_counts, group=self.group)
         counts = torch.stack([send_counts, receive_counts]).view(2, self.group.size(), -1)
@@ -95,11 +95,11 @@ class _AllToAllExperts:
         return self._stage(combine)(outputs, sorting)
 
     def _run_local_experts(
-        self, tokens: Tensor, weights: Tensor, receive_counts: Tensor, host_ends: Tensor, matrices: ExpertWeights
+        self, tokens: Tensor, weights: Tensor, receive_counts: Tensor, host_ends: Tensor, matrices: ExpertMatrices
     ) -> Tensor:
         """Run this rank's experts on tokens sorted by sender, then by expert, as `receive_counts` counts them."""
         matrices = matrices.map(_to_local)
-        expert_ids = torch.arange(len(receive_counts), device=tokens.device) % matrices.experts
+        expert_ids = torch.arange(len(receive_counts), device=tokens.device) % matrices.num_experts
         choices = expert_ids.repeat_interleave(receive_counts, output_size=len(tokens))[:, None]
         if len(tokens) < 2:  # the compiler would make a graph for each of these sizes
             return self.local_experts(tokens, weights, choices, matrices, host_ends)

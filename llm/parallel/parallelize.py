@@ -1,6 +1,8 @@
-"""Turn a one-device model into this rank's share of it.
+"""Turn a one-device model into this rank's shard of it, and initialize that shard.
 
-The order matters: tensor parallelism, expert parallelism, compilation, activation checkpointing, FSDP.
+The order is tensor parallelism, expert parallelism, compilation, activation checkpointing, FSDP. Unlike in torchtitan,
+full activation checkpointing wraps the compiled block: a graph break inside a checkpointed region would leave all of
+that region uncompiled.
 """
 
 import torch
@@ -19,6 +21,8 @@ from llm.parallel.tensor import apply_tensor_parallel, check_tensor_parallel
 def parallelize(net: Transformer, parallel_dims: ParallelDims, dtype: torch.dtype, compile: bool) -> None:
     """Take a model on the meta device and leave it on the real one, with its values not yet set.
 
+    `init_weights` or a checkpoint sets them afterwards.
+
     Replication without sharding is left to Composer, which wraps such a model in DDP.
     """
     config = parallel_dims.config
@@ -28,7 +32,7 @@ def parallelize(net: Transformer, parallel_dims: ParallelDims, dtype: torch.dtyp
         check_tensor_parallel(net, parallel_dims.tp_size, parallel_dims.dp_shard_size)
         apply_tensor_parallel(net, parallel_dims.tp_mesh)
 
-    for experts in expert_modules(net):
+    for experts in expert_modules(net):  # one for each mixture-of-experts layer
         _, experts.backend = choose_backend(net.config, device, dtype, parallel_dims.ep_size)
         if parallel_dims.ep_mesh is not None:
             apply_expert_parallel(experts, parallel_dims.ep_mesh, parallel_dims.tp_size, compile)
@@ -45,7 +49,7 @@ def parallelize(net: Transformer, parallel_dims: ParallelDims, dtype: torch.dtyp
 
 
 def _move_buffers(net: nn.Module, device: torch.device) -> None:
-    """Put the buffers on the device. FSDP fetches offloaded parameters, but knows nothing of buffers."""
+    """Put the buffers on the device. With CPU offload, FSDP copies parameters there as needed, but not buffers."""
     for module in net.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(device))

@@ -159,7 +159,7 @@ class _ParallelBlock(Block):
         return output, self._share_losses(routing)
 
     def _share_losses(self, routing: Routing | None) -> Routing | None:
-        """Every rank adds the router's losses to its own, and their gradients are summed. So each takes a share."""
+        """Every rank adds the router's losses to its loss, and their gradients are summed. So each takes a share."""
         if routing is None:
             return None
         balance = ScaleGradient.apply(routing.balance, 1 / self.group.size)

@@ -21,7 +21,7 @@ class LanguageModel(ComposerModel):
         self.dtype = dtype
 
     def autocast(self, device: torch.device) -> torch.autocast:
-        """The run's mixed-precision context. Composer's own does nothing on a CPU."""
+        """The run's mixed-precision context. Composer's precision context does nothing on a CPU."""
         return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def forward(self, batch: Batch) -> LossOutput:

@@ -49,7 +49,7 @@ def test_a_bad_stretch_is_rolled_back_past_and_stays_skipped_after_a_resume(new_
 def test_it_starts_over_from_the_seed_and_gives_up_in_the_end(new_run):
     run = new_run("save_interval=null").train(hooks=[Poison(batches(*range(2, 40)))], code=1)
     assert run.output.count("Rolling back") == 3
-    assert "Giving up at step 4, after 3 roll-backs" in run.output
+    assert "Giving up at step 4, after 3 rollbacks" in run.output
     assert len(set(run.metrics("loss/train/total").values()) - {None}) == 1
 
 

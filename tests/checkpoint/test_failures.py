@@ -10,7 +10,7 @@ from llm.errors import EXIT_FAILED, EXIT_UNAVAILABLE, Unavailable, UserError
 from llm.stores import retry
 
 
-def test_retry_backs_off_until_its_patience_ends(monkeypatch):
+def test_retry_backs_off_until_its_timeout(monkeypatch):
     pauses = []
     monkeypatch.setattr(time, "sleep", pauses.append)
     monkeypatch.setattr(time, "monotonic", lambda: sum(pauses))

@@ -9,7 +9,7 @@ from streaming import MDSWriter
 from dalsegno.commands.inspection import inspect
 from llm.config.data import DataConfig
 from llm.data.stream.collator import Collator
-from llm.data.stream.order import SourceOrder, mixture
+from llm.data.stream.order import SourceOrder, interleave_sources
 from llm.data.stream.shards import Sample
 from llm.errors import UserError
 from llm.stores import open_store
@@ -35,11 +35,11 @@ def test_each_pass_holds_every_row_once_in_a_new_order():
 
 @pytest.mark.parametrize("shares", [[1.0], [0.5, 0.5], [0.7, 0.2999, 0.0001], [1 / 3] * 3])
 def test_a_mixture_can_be_entered_at_any_place(shares):
-    whole = mixture(shares, 0, 20_000)
+    whole = interleave_sources(shares, 0, 20_000)
     for source, share in enumerate(shares):
         draws = [draw for source_index, draw in whole if source_index == source]
         assert draws == list(range(len(draws))) and abs(len(draws) - 20_000 * share) <= 1
-    assert all(mixture(shares, start, 13) == whole[start : start + 13] for start in range(0, 19_900, 7))
+    assert all(interleave_sources(shares, start, 13) == whole[start : start + 13] for start in range(0, 19_900, 7))
 
 
 def test_open_lms_target_masks():

@@ -112,7 +112,7 @@ def test_the_grouped_kernel_gets_only_what_it_accepts_on_a_gpu(settings):
 def test_a_bfloat16_token_gradient_is_summed_in_float32(backend):
     """Each of 512 equal experts adds the same term. Added up in bfloat16, the sum would stop growing at 256 terms."""
     ones = torch.ones(512 * 8, 8, dtype=torch.bfloat16)
-    matrices = backends.ExpertWeights(None, ones, ones, 8, "relu2")
+    matrices = backends.ExpertMatrices(None, ones, ones, 8, "relu2")
     x = torch.ones(1, 8, dtype=torch.bfloat16, requires_grad=True)
     y = backend(x, torch.ones(1, 512), torch.arange(512)[None], matrices)
     y.sum().backward()

@@ -81,7 +81,7 @@ def test_the_report_of_a_preempted_run_draws(run, visit):
     assert summary(visit(run.root / "stopped.html"))[0]["Steps"] == "6"
     page = visit(run.folder / "report.html")
     (row,) = summary(page)
-    assert [row[key] for key in ("Steps", "Restarts", "Skips", "Roll-backs")] == ["9", "1", "1", "1"]
+    assert [row[key] for key in ("Steps", "Restarts", "Skips", "Rollbacks")] == ["9", "1", "1", "1"]
     assert float(row["Validation loss"]) == pytest.approx(run.metrics("loss/eval")[9], abs=5e-4)
     for title in ("Loss", "Validation loss", "Learning rate", "Gradient norm", "Tokens per second", "MFU"):
         assert chart(page, title).locator(".curve").first.evaluate("path => path.getTotalLength()") > 100

@@ -193,7 +193,7 @@ def warnings(monkeypatch):
 
 @pytest.mark.parametrize("method", ["open", "write", "flush", "close"])
 def test_a_tracker_that_raises_is_named_once(method, warnings):
-    for _ in range(2):  # as after a roll-back
+    for _ in range(2):  # as after a rollback
         logger = attempt(tracker := Faulty(method, lambda: 1 / 0), range(1, 4))
         assert method == "close" or tracker.reached.wait(20)
         close(logger)

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from llm.config.data import InputFormat
 
-OnRead = Callable[[int], None]  # is given the offset reached in the stored, possibly compressed, file
+OnRead = Callable[[int], None]  # called with the offset reached in the stored, possibly compressed, file
 
 _BUFFER_SIZE = 2**16
 _GZIP_MAGIC = b"\x1f\x8b"

@@ -21,7 +21,7 @@ from llm.stores.base import checksum
 
 log = logging.getLogger("dalsegno")
 
-OnProgress = Callable[[int, int], None]  # is given the bytes of input read so far, and their total
+OnProgress = Callable[[int, int], None]  # called with the bytes of input read so far, and their total
 TOKENIZER_TRAINING_CHARACTERS = 256 * 2**20
 _VAL_IN_FILE_NAME = re.compile(r"(?<![a-z])val(?![a-z])[^/]*$")
 

@@ -83,7 +83,7 @@ class _NamedTokenizer(NamedTuple):
 
 
 class _SourceOpener:
-    """Opens sources and collects their tokenizers. Raw files take the first of those, unless they name their own."""
+    """Opens sources and collects their tokenizers. Raw files take the first of those, unless they name another."""
 
     def __init__(self, config: DataConfig, seq_len: int, load_model_tokenizer: Callable[[], Tokenizer] | None) -> None:
         self._config = config

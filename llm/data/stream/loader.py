@@ -13,7 +13,7 @@ import torch
 from llm.batch import Batch
 from llm.config.data import DataConfig
 from llm.data.stream.collator import Collator
-from llm.data.stream.order import SourceOrder, mixture
+from llm.data.stream.order import SourceOrder, interleave_sources
 from llm.data.stream.sequences import SequenceDataset
 from llm.data.stream.shards import Sample
 from llm.errors import UserError
@@ -176,7 +176,7 @@ class TrainLoader:
 
     def _global_batch_slots(self, start: int, stage: Stage) -> list[_BatchSlot]:
         shares = sequence_shares(self.sources, stage.weights)
-        draws = mixture(list(shares.values()), start, stage.global_batch_size)
+        draws = interleave_sources(list(shares.values()), start, stage.global_batch_size)
         slots = []
         for position, draw in enumerate(draws, start):
             sequence_index, canonical_node = self._orders[draw.source_index].sequence_at(draw.draw_index)

@@ -1,8 +1,11 @@
 """The order of the training data: which sequence stands at each position of a run's endless stream.
 
-It depends on the seed and the data, never on the number of ranks. Each source passes over its sequences again and
-again, in a new order each time. A batch may straddle the end of a pass, so no sequence is dropped or repeated to make
-the numbers fit. Stored runs resume in this order, so it must never change.
+A source is one data set of the mixture. `interleave_sources` says which source fills a position, and that source's
+`SourceOrder` says with which of its sequences. `TrainLoader` in loader.py calls the two for each batch.
+
+The order depends on the seed and the data, never on the number of ranks. Each source is shuffled anew for each pass
+over it. A batch may straddle the end of a pass, so no sequence is dropped or repeated to make the numbers fit. Stored
+runs resume in this order, so it must never change.
 """
 
 import threading
@@ -34,7 +37,7 @@ class SourceOrder:
     """The shuffled order of one source.
 
     Streaming's `py1e` shuffle deals the shards out to a fixed number of "canonical nodes", and shuffles within each.
-    We take one sequence from each canonical node in turn.
+    These are groups of shards, whose number does not depend on the machines. We take one sequence from each in turn.
     """
 
     def __init__(self, shard_sizes: np.ndarray, config: DataConfig, seed: int) -> None:
@@ -76,8 +79,8 @@ class SourceOrder:
             return self._permutations[pass_index]
 
 
-def mixture(shares: Sequence[float], start: int, count: int) -> list[Draw]:
-    """Interleave the sources: return the draws at `count` positions from `start`. `shares` sum to 1.
+def interleave_sources(shares: Sequence[float], start: int, count: int) -> list[Draw]:
+    """Return the draws at `count` positions from `start`. `shares`, the sources' fractions of all draws, sum to 1.
 
     A source's n-th draw is due at time (n + 1/2) / share, and draws are taken as they come due. So every stretch of
     the stream holds each source's share to within a sequence or two, and a position is found without replaying the

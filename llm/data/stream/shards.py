@@ -27,7 +27,7 @@ from llm.stores.local import atomic_write
 
 
 class Sample(NamedTuple):
-    """The token ids of a stored row or of a sequence, and its labels if it has its own."""
+    """The token ids of a stored row or of a sequence, and its labels if any are stored."""
 
     token_ids: np.ndarray
     labels: np.ndarray | None
@@ -41,7 +41,7 @@ def is_read_in_place(split: Split) -> bool:
 
 
 class _SplitStream(Stream):
-    """One split as a Streaming `Stream`, with our index and our downloads in place of its own."""
+    """One split as a Streaming `Stream`, with our index and our downloads in place of Streaming's."""
 
     def __init__(self, split: Split, store_timeout: float) -> None:
         self.stored_split = split  # `Stream.split` is taken: it names a subfolder

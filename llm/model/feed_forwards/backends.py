@@ -1,4 +1,14 @@
-"""The back ends that run a layer's experts. Shapes: T tokens, k choices each, E experts of width F, d channels."""
+"""The back ends that run a layer's experts, once the router has assigned the tokens to them.
+
+`choose_backend` picks one for the run, by `model.moe.backend`:
+
+- `sorted_experts` loops over the experts, on any device. Under torch.compile it hands over to `looped_experts`.
+- `grouped_experts` runs all experts at once, with torch's grouped matmul.
+- `megablocks_experts` uses MegaBlocks' kernels.
+
+Shapes: T tokens, k choices each, E experts of width F, d channels. An assignment is one token's choice of one expert.
+`weights` are always the router's weights, and `matrices` the experts' parameters.
+"""
 
 from __future__ import annotations
 
@@ -22,46 +32,46 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class ExpertWeights:
-    """The weights of a layer's experts, each [E·F, d]."""
+class ExpertMatrices:
+    """The gate, up and down projections of a layer's experts. Each is [E·F, d], expert after expert."""
 
     gate: Tensor | None
     up: Tensor
     down: Tensor
-    size: int  # F
+    expert_size: int  # F
     activation: Activation
 
     @property
-    def experts(self) -> int:
-        return self.up.shape[0] // self.size
+    def num_experts(self) -> int:
+        return self.up.shape[0] // self.expert_size
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> ExpertWeights:
-        """The same weights with `change` applied to each matrix."""
+    def map(self, change: Callable[[Tensor], Tensor]) -> ExpertMatrices:
+        """A copy with `change` applied to each matrix."""
         gate = None if self.gate is None else change(self.gate)
-        return ExpertWeights(gate, change(self.up), change(self.down), self.size, self.activation)
+        return ExpertMatrices(gate, change(self.up), change(self.down), self.expert_size, self.activation)
 
 
 class Backend(Protocol):
     """A function that runs the experts: from x [T, d], with routing weights and choices [T, k], to [T, d].
 
-    The choice E means no expert.
+    `choices` holds expert indices. The index E, one past the last expert, marks padding or a dropped assignment.
 
-    A caller that already has the running total of each expert's assignments on the host passes it as `host_ends` [E],
-    which spares a looping back end its own read. No choice may then be E.
+    `host_ends` [E] is the cumulative sum of the experts' assignment counts, on the CPU. Expert parallelism has it
+    already and passes it, so that the sorted back end need not wait for the device again. No choice may then be E.
     """
 
     def __call__(
-        self, x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
+        self, x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertMatrices, host_ends: Tensor | None = None
     ) -> Tensor: ...
 
 
 def sorted_experts(
-    x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
+    x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertMatrices, host_ends: Tensor | None = None
 ) -> Tensor:
     """The plain version: read the experts' token counts on the host, then run one expert after another."""
     if torch.compiler.is_compiling():  # the shapes below depend on the data
         return looped_experts(x, weights, choices, matrices, host_ends)
-    sorting = sort_by_expert(choices, matrices.experts)
+    sorting = sort_by_expert(choices, matrices.num_experts)
     ends = sorting.ends if host_ends is None else host_ends
     counts = ends.diff(prepend=ends.new_zeros(1)).tolist()
     order = sorting.order[: sum(counts)]
@@ -70,12 +80,12 @@ def sorted_experts(
     row_weights = weights.reshape(-1, 1).index_select(0, order).split(counts)
 
     matrices = matrices.map(lambda matrix: matrix.type_as(x))
-    gates = None if matrices.gate is None else matrices.gate.split(matrices.size)
-    ups = matrices.up.split(matrices.size)
-    downs = matrices.down.split(matrices.size)
+    gates = None if matrices.gate is None else matrices.gate.split(matrices.expert_size)
+    ups = matrices.up.split(matrices.expert_size)
+    downs = matrices.down.split(matrices.expert_size)
     outputs = []
     # An expert with no token still runs, so that every rank has the same graph and every matrix has a gradient.
-    for expert in range(matrices.experts):
+    for expert in range(matrices.num_experts):
         gate = None if gates is None else F.linear(rows[expert], gates[expert])
         hidden = activate(matrices.activation, F.linear(rows[expert], ups[expert]), gate)
         outputs.append((hidden * row_weights[expert]).type_as(x) @ downs[expert])
@@ -84,37 +94,40 @@ def sorted_experts(
 
 
 def looped_experts(
-    x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
+    x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertMatrices, host_ends: Tensor | None = None
 ) -> Tensor:
     """The sorted back end in a form that compiles: every shape is fixed, and the loop is inside an operator."""
-    sorting = _sort_every_assignment(choices, matrices.experts)
+    sorting = _sort_every_assignment(choices, matrices.num_experts)
     ends = sorting.ends.cpu() if host_ends is None else host_ends
     sorting = Sorting(sorting.order, sorting.positions, ends, sorting.top_k)  # torch 2.7 cannot compile _replace
     return _run_in_groups(x, weights, sorting, matrices, use_kernel=False)
 
 
 def grouped_experts(
-    x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
+    x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertMatrices, host_ends: Tensor | None = None
 ) -> Tensor:
     """All experts at once on torch's grouped matmul, from offsets that stay on the device."""
     # The kernel does not promise to write the weight gradient of an empty group, so each expert gets a token of zeros.
     top_k = choices.shape[1]
-    extra_tokens = math.ceil(matrices.experts / top_k)
+    extra_tokens = math.ceil(matrices.num_experts / top_k)
     extra_choices = torch.arange(extra_tokens * top_k, device=x.device).view(extra_tokens, top_k)
-    sorting = _sort_every_assignment(torch.cat([choices, extra_choices]), matrices.experts)
+    sorting = _sort_every_assignment(torch.cat([choices, extra_choices]), matrices.num_experts)
     padding = (0, 0, 0, extra_tokens)
     y = _run_in_groups(F.pad(x, padding), F.pad(weights, padding), sorting, matrices, use_kernel=True)
     return y[: x.shape[0]]
 
 
-def _sort_every_assignment(choices: Tensor, experts: int) -> Sorting:
-    """Rows past the last group would be left uninitialised, so the last expert takes them, at their weight of 0."""
-    return sort_by_expert(choices.clamp(max=experts - 1), experts)
+def _sort_every_assignment(choices: Tensor, num_experts: int) -> Sorting:
+    """Sort by expert, with padding and dropped assignments sent to the last expert.
+
+    A grouped matmul would otherwise leave their rows uninitialised. Their routing weight is 0, so they add nothing.
+    """
+    return sort_by_expert(choices.clamp(max=num_experts - 1), num_experts)
 
 
-def _run_in_groups(x: Tensor, weights: Tensor, sorting: Sorting, matrices: ExpertWeights, use_kernel: bool) -> Tensor:
-    """Run the experts on the sorted assignments, as grouped matmuls."""
-    stacks = matrices.map(lambda matrix: matrix.type_as(x).unflatten(0, (-1, matrices.size)))  # [E, F, d]
+def _run_in_groups(x: Tensor, weights: Tensor, sorting: Sorting, matrices: ExpertMatrices, use_kernel: bool) -> Tensor:
+    """Run the experts on the sorted assignments, as grouped matmuls. Without `use_kernel`, each of those is a loop."""
+    stacks = matrices.map(lambda matrix: matrix.type_as(x).unflatten(0, (-1, matrices.expert_size)))  # [E, F, d]
     rows, row_weights = dispatch(x, weights, sorting)
     up = grouped_matmul(rows, stacks.up.mT, sorting.ends, use_kernel)
     gate = None if stacks.gate is None else grouped_matmul(rows, stacks.gate.mT, sorting.ends, use_kernel)
@@ -125,37 +138,37 @@ def _run_in_groups(x: Tensor, weights: Tensor, sorting: Sorting, matrices: Exper
 
 @torch.compiler.disable
 def megablocks_experts(
-    x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertWeights, host_ends: Tensor | None = None
+    x: Tensor, weights: Tensor, choices: Tensor, matrices: ExpertMatrices, host_ends: Tensor | None = None
 ) -> Tensor:
-    """dMoE's sorting and matmuls under our own router, so that every routing option and statistic holds for it."""
-    if not len(x):  # its kernels cannot launch on nothing, which a rank may be sent
+    """Run the experts with MegaBlocks' dropless MoE (dMoE). The router stays ours, so all routing options apply."""
+    if not len(x):  # under expert parallelism a rank may get no tokens, and the kernels cannot launch on none
         return sorted_experts(x, weights, choices, matrices, host_ends)
-    layer = _dmoe_experts(matrices.experts, matrices.size, x.shape[1], choices.shape[1], matrices.activation)
+    layer = _dmoe_experts(matrices.num_experts, matrices.expert_size, x.shape[1], choices.shape[1], matrices.activation)
     matrices = matrices.map(lambda matrix: matrix.type_as(x))
     if matrices.gate is None:
         parameters = {"mlp.w1": matrices.up, "mlp.w2": matrices.down}
     else:
         parameters = {"mlp.w1": matrices.gate, "mlp.v1": matrices.up, "mlp.w2": matrices.down}
-    inputs = (x.contiguous(), None, weights.type_as(x), choices.clamp(max=matrices.experts - 1))
+    inputs = (x.contiguous(), None, weights.type_as(x), choices.clamp(max=matrices.num_experts - 1))
     return torch.func.functional_call(layer, parameters, inputs)
 
 
 @functools.cache
-def _dmoe_experts(count: int, size: int, width: int, top_k: int, activation: Activation) -> Any:
+def _dmoe_experts(num_experts: int, expert_size: int, d_model: int, top_k: int, activation: Activation) -> Any:
     """MegaBlocks' expert layer on the meta device, to be called with our weights."""
     from megablocks.layers.arguments import Arguments
     from megablocks.layers.dmoe import dMoE
 
     gated = activation == "swiglu"
     arguments = Arguments(
-        hidden_size=width,
-        ffn_hidden_size=size,
-        moe_num_experts=count,
+        hidden_size=d_model,
+        ffn_hidden_size=expert_size,
+        moe_num_experts=num_experts,
         moe_top_k=top_k,
         mlp_type="glu" if gated else "mlp",
         activation_fn=F.silu if gated else functools.partial(activate, activation, gate=None),
         mlp_impl="grouped",
-        moe_loss_weight=0,  # or it would fill a process-wide list
+        moe_loss_weight=0,  # otherwise MegaBlocks appends to a global list of balancing losses in every pass
         bias=False,
         fp16=False,
         device=torch.device("meta"),

@@ -2,8 +2,11 @@
 
 Shapes: T tokens, k choices each, E experts, d channels.
 
-An assignment is one token's choice of one expert. Both directions only gather, in the backward pass too. Autograd's
-own gradient of a gather adds with atomics on a GPU, which rounds after every term and in an order that varies.
+An assignment is one token's choice of one expert. `dispatch` (the permute) copies each token to its k assignments, and
+`combine` (the unpermute) sums them again.
+
+Both have a hand-written backward pass, which gathers as the forward pass does. Autograd would scatter-add instead. On
+a GPU that uses atomics, which round after every term and in an order that varies.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +16,7 @@ from torch import Tensor
 
 
 class Sorting(NamedTuple):
-    """The T·k assignments, sorted by expert. Those of no expert come last."""
+    """The T·k assignments, sorted by expert. Padding and dropped assignments, whose choice is E, come last."""
 
     order: Tensor  # [T·k] the assignment at each sorted position
     positions: Tensor  # [T·k] the sorted position of each assignment
@@ -21,12 +24,12 @@ class Sorting(NamedTuple):
     top_k: int
 
 
-def sort_by_expert(choices: Tensor, experts: int) -> Sorting:
-    """Sort choices [T, k], without reading a value on the host."""
+def sort_by_expert(choices: Tensor, num_experts: int) -> Sorting:
+    """Sort the assignments in `choices` [T, k] by expert, without waiting for the device."""
     device = choices.device
     sorted_choices, order = choices.flatten().int().sort(stable=True)  # in 32 bits, a radix sort takes half the passes
     positions = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=device))
-    bounds = torch.arange(1, experts + 1, dtype=torch.int32, device=device)
+    bounds = torch.arange(1, num_experts + 1, dtype=torch.int32, device=device)
     ends = torch.searchsorted(sorted_choices, bounds, out_int32=True)
     return Sorting(order, positions, ends, choices.shape[1])
 

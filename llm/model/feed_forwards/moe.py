@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from llm.model.context import Context
-from llm.model.feed_forwards.backends import Backend, ExpertWeights, sorted_experts
+from llm.model.feed_forwards.backends import Backend, ExpertMatrices, sorted_experts
 from llm.model.feed_forwards.base import FeedForward
 from llm.model.feed_forwards.dense import DenseFeedForward
 from llm.model.feed_forwards.router import Router, Routing
@@ -44,7 +44,7 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
         """For each token of x [T, d], the weighted sum of its chosen experts. `weights` and `choices` are [T, k]."""
-        matrices = ExpertWeights(self.gate, self.up, self.down, self.size, self.activation)
+        matrices = ExpertMatrices(self.gate, self.up, self.down, self.size, self.activation)
         return self.backend(x, weights, choices, matrices)
 
 

@@ -37,7 +37,7 @@ class Router(nn.Module):
         self.config = config
         self.std = std
         self.weight = nn.Parameter(torch.empty(config.num_experts, width))
-        # For loss-free balancing (Wang et al., arXiv 2408.15664). It has no gradient, and is moved after each step.
+        # For loss-free balancing (Wang et al., arXiv 2408.15664). It has no gradient: `Update` adjusts it each step.
         selection_bias = torch.empty(config.num_experts) if config.balance == "loss_free" else None
         self.register_buffer("selection_bias", selection_bias)
 
@@ -49,7 +49,8 @@ class Router(nn.Module):
     def forward(self, x: Tensor, token_mask: Tensor | None, dropless: bool) -> tuple[Tensor, Tensor, Routing]:
         """Return routing weights [B·L, k], the chosen experts [B·L, k], and statistics.
 
-        The choice E, with weight 0, stands for padding or a dropped assignment. `dropless` ignores the capacity.
+        An assignment is one token's choice of one expert. Padding and dropped assignments get the weight 0 and the
+        index E, one past the last expert. With `dropless`, none is dropped for exceeding an expert's capacity.
         """
         config = self.config
         if token_mask is None:
