@@ -4,13 +4,17 @@ Weights, gradients and optimizer state are counted. Activations are those that a
 runs on fake tensors, so they follow the model's code. Compiled blocks save somewhat less.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from llm.compat.torch import fake_tensor_mode
+from llm.config.model import ModelConfig
 from llm.config.parallel import ParallelConfig
+from llm.errors import RunError, UserError
 from llm.model.feed_forwards.backends import looped_experts
 from llm.model.mixers.masks import Mask
 from llm.model.transformer import Block, Transformer
@@ -255,9 +259,27 @@ def _saved_by_each_block(net: Transformer, gpu: bool, dtype: torch.dtype) -> lis
     for layer, block in enumerate(net.blocks):
         kind = (net.config.mixer(layer), type(block.ffn))
         if kind not in bytes_by_kind:
-            bytes_by_kind[kind] = _saved_by_block(net, layer, gpu, dtype)
+            with _explaining_users_layers(net.config, layer):
+                bytes_by_kind[kind] = _saved_by_block(net, layer, gpu, dtype)
         saved.append(bytes_by_kind[kind])
     return saved
+
+
+@contextlib.contextmanager
+def _explaining_users_layers(config: ModelConfig, layer: int) -> Iterator[None]:
+    """Turn a failure on fake tensors into a `UserError`, if this block has a layer of the user's own."""
+    choices = (config.mixer(layer), config.feed_forward_of(layer))
+    targets = [choice.target for choice in choices if not isinstance(choice, str)]
+    try:
+        yield
+    except Exception as error:  # The user's code may raise anything.
+        if not targets or isinstance(error, RunError):
+            raise
+        raise UserError(
+            f"The memory of {' and '.join(targets)} cannot be estimated: {type(error).__name__}: {error}\n"
+            "The estimate runs `forward` on fake CPU tensors, which have no values for `.item()`, an `if` or a boolean "
+            "index to read. To train without an estimate, set device_train_microbatch_size to a number."
+        ) from None
 
 
 def _saved_by_block(net: Transformer, layer: int, gpu: bool, dtype: torch.dtype) -> int:

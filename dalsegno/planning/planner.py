@@ -14,6 +14,7 @@ from llm.data.dataset import open_dataset
 from llm.data.tokenizer import load_tokenizer
 from llm.errors import UserError
 from llm.model.build import check_sublayers
+from llm.model.causality import check_causality
 from llm.parallel.tensor import check_tensor_parallel
 
 
@@ -29,6 +30,7 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
     estimator = MemoryEstimator(config, cluster.gpu, DTYPES[precision], compile)
     net = estimator.net
     check_sublayers(config.model, net.head_spec.causal, config.data.document_masking)
+    check_causality(config.model, config.max_seq_len, net.head_spec)
 
     tokens_per_step = config.global_train_batch_size * config.max_seq_len
     steps_per_epoch = 1.0  # matters only to a duration in epochs

@@ -4,10 +4,11 @@ from typing import Any
 
 from dalsegno.config.run import RunConfig
 from dalsegno.training.setup import Setup
-from llm.checkpoint.description import TRAINING_ONLY, differences, flatten
+from llm.checkpoint.description import TRAINING_ONLY, differences, flatten, layers_by_class_name
 from llm.checkpoint.reader import Checkpoint
 from llm.checkpoint.stored import StoredModel
 from llm.config.custom import class_name_of
+from llm.config.model import ModelConfig
 from llm.errors import UserError
 from llm.stores.credentials import redact
 
@@ -45,7 +46,8 @@ def check_resume(setup: Setup, checkpoint: Checkpoint) -> list[str]:
     state = checkpoint.state
     changes = _config_changes(state["config"], config)
 
-    refused = [text for key, text in changes.items() if _changes_architecture(key)]
+    same_layers = _same_layers(state["config"], config)
+    refused = [text for key, text in changes.items() if _changes_architecture(key) and key not in same_layers]
     tokenizer = setup.data.tokenizer
     stored_tokenizer = state["tokenizer"]
     if stored_tokenizer["fingerprint"] != tokenizer.fingerprint:
@@ -113,6 +115,13 @@ def _changed_classes(stored_config: dict[str, Any], config: RunConfig) -> list[s
     old = flatten(stored_config)
     new = flatten(redact(config.model_dump()))
     return [key for key in _TARGET_KEYS if class_name_of(old.get(key, "")) != class_name_of(new.get(key, ""))]
+
+
+def _same_layers(stored_config: dict[str, Any], config: RunConfig) -> set[str]:
+    """The keys that name the same layers as they did, though perhaps in a file that has moved."""
+    old = flatten(layers_by_class_name(ModelConfig.model_validate(stored_config["model"])), "model.")
+    new = flatten(redact(layers_by_class_name(config.model)), "model.")
+    return {key for key in old if key in new and old[key] == new[key]}
 
 
 def _changes_architecture(key: str) -> bool:

@@ -23,6 +23,7 @@ from llm.kernels.float8 import use_float8
 from llm.kernels.hardware import peak_flops
 from llm.locate import read_starting_model
 from llm.model.build import check_sublayers
+from llm.model.causality import check_causality
 from llm.model.feed_forwards.backends import choose_backend
 from llm.model.transformer import Transformer
 from llm.objectives.base import Objective
@@ -103,6 +104,7 @@ def build_setup(config: RunConfig) -> Setup:
 
     objective = build_objective(config.objective, config.model, config.seed)
     check_sublayers(config.model, objective.head_spec.causal, config.data.document_masking)
+    check_causality(config.model, config.max_seq_len, objective.head_spec)
     data = build_loaders(
         config.data,
         sources,

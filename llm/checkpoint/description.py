@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import Field, PositiveInt, field_validator
 
 from llm.config.base import Section
+from llm.config.custom import CustomConfig, class_name_of
 from llm.config.model import ModelConfig
 from llm.config.objective import NextTokenConfig, ObjectiveConfig
 
@@ -71,9 +72,20 @@ def differences(first: ModelConfig, second: ModelConfig) -> dict[str, tuple[Any,
     return different
 
 
+def layers_by_class_name(model: ModelConfig) -> dict[str, Any]:
+    """The settings `mixers` and `feed_forward`, with only the class name of each target, so that its file can move."""
+
+    def identify(choice: str | CustomConfig) -> Any:
+        if isinstance(choice, str):
+            return choice
+        return {"target": class_name_of(choice.target), "args": choice.args}
+
+    return {"mixers": [identify(mixer) for mixer in model.mixers], "feed_forward": identify(model.feed_forward)}
+
+
 def _effective_settings(model: ModelConfig) -> dict[str, Any]:
     """The model's settings with defaults resolved, less those that do not affect its output."""
-    dumped = model.model_dump()
+    dumped = model.model_dump() | layers_by_class_name(model)
     mixers = [dumped["mixers"][layer % len(model.mixers)] for layer in range(model.n_layers)]
     feed_forward = dumped.pop("feed_forward")  # compared whole, since a name and a target share no key
     settings = flatten(dumped) | {

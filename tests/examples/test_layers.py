@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 
 import pytest
 import torch
@@ -14,11 +15,12 @@ from dalsegno.commands.cli import app
 from dalsegno.models.exporting import average_models, export
 from dalsegno.planning.sizing import MemoryEstimator
 from llm.checkpoint.description import differences
+from llm.config.model import ModelConfig
 from llm.parallel.blocks import compile_and_checkpoint
 from tests.harness import ADAM, FSDP, ROOT, TENSOR, assert_close, assert_identical
 from tests.hooks import stop_after
-from tests.model.nets import build, close, tokens
-from tests.model.stock import save_ours
+from tests.model.nets import SMALL, build, close, tokens
+from tests.model.stock import save_ours, scored
 
 
 def from_any_folder(custom):
@@ -32,9 +34,24 @@ OVERRIDES = tuple(f"model.{key}={json.dumps(value)}" for key, value in LAYERS.it
 MUON = "optimizer={name: muon, lr: 0.01}"
 
 
-def test_they_train_resume_bitwise_and_generate(new_run):
+class ReadsValues(dalsegno.FeedForward):
+    def forward(self, x, context):
+        return x * 2 if x.isfinite().all() else x
+
+
+class SeesAhead(dalsegno.Mixer):
+    def forward(self, x, context):
+        return x.flip(1)
+
+
+def test_they_train_resume_bitwise_after_a_move_and_generate(new_run, tmp_path):
+    moved = shutil.copytree(ROOT / "examples", tmp_path / "moved")
+    after_the_move = [override.replace(str(ROOT / "examples"), str(moved)) for override in OVERRIDES]
     unbroken = new_run(*OVERRIDES, *ADAM, MUON).train()
-    run = new_run(*OVERRIDES, *ADAM, MUON).train(hooks=stop_after(3), code=75).train()
+    run = new_run(*OVERRIDES, *ADAM, MUON).train(hooks=stop_after(3), code=75)
+    run.train(*after_the_move, "model.feed_forward.args.expansion=2", code=2)
+    assert "expansion: 3 -> 2" in run.output
+    run.train(*after_the_move)
     assert_identical(run, unbroken)
     assert run.metrics("loss/eval")[6] < run.metrics("loss/eval")[3]
 
@@ -73,6 +90,18 @@ def test_document_masking_is_refused_before_the_run_is_touched(new_run):
     run = new_run(*OVERRIDES, "data.document_masking=true").train(code=2)
     assert "does not declare supports_document_masking" in run.output
     assert not run.folder.exists()
+
+
+def test_a_mixer_that_is_not_causal_is_refused_before_the_run_is_touched(new_run):
+    run = new_run(f"model.mixers=[{{target: '{__name__}:SeesAhead'}}]").train(code=2)
+    assert "SeesAhead is not causal" in run.output
+    assert not run.folder.exists()
+
+
+def test_the_planner_explains_a_forward_that_reads_values():
+    config = dalsegno.load_config("tiny", [f"model.feed_forward.target={__name__}:ReadsValues", "model.vocab_size=64"])
+    with pytest.raises(UserError, match=r"(?s)ReadsValues cannot be estimated.*device_train_microbatch_size"):
+        MemoryEstimator(config, False, torch.float32, False).memory(config.parallelism, 1, 1, 16)
 
 
 def test_the_planner_sees_their_activations():
@@ -115,6 +144,48 @@ def test_with_trust_it_is_exported_averaged_and_inherited(tmp_path):
 
     config = dalsegno.load_config("tiny", ["model={}", *OVERRIDES, f"load_path={stored}", "save_folder=null"])
     assert differences(config.model, net.config) == {}
+
+
+def test_export_and_average_need_the_flag(tmp_path):
+    stored = str(tmp_path / "stored")
+    save_ours(tmp_path / "stored", **LAYERS)
+    for name, *models in (["export", stored], ["average", stored, stored]):
+        command = [name, *models, "--out", str(tmp_path / name), "--json"]
+        assert "--trust-code" in str(CliRunner().invoke(app, command).exception)
+        assert json.loads(CliRunner().invoke(app, [*command, "--trust-code"]).stdout)["format"] == "dalsegno"
+
+
+def test_eval_needs_the_flag(tmp_path, monkeypatch):
+    save_ours(tmp_path / "stored", **LAYERS)
+    quiz = tmp_path / "quiz.jsonl"
+    quiz.write_text(json.dumps({"context": "a", "choices": ["b", "c"], "label": 0}))
+    jobs = []  # The command's ranks are forked here, which saves them the imports.
+    monkeypatch.setattr("dalsegno.launch.launcher.launch", lambda job, *_, **__: jobs.append(json.loads(job[0])))
+    for flag in ([], ["--trust-code"]):
+        CliRunner().invoke(app, ["eval", str(tmp_path / "stored"), "--task", str(quiz), "--device", "cpu", *flag])
+    assert "--trust-code" in scored(tmp_path, code=2, **jobs[0])
+    assert scored(tmp_path, **jobs[1])["task"] == str(quiz)
+
+
+def test_the_harness_needs_trust_code(tmp_path):
+    pytest.importorskip("lm_eval")
+    from dalsegno.harness import HarnessModel
+
+    net = save_ours(tmp_path, **LAYERS)
+    for distrust in ("", ",trust_code=false", ",trust_code=no"):
+        with pytest.raises(UserError, match="--trust-code"):
+            HarnessModel.create_from_arg_string(f"path={tmp_path}{distrust}")
+    harness_model = HarnessModel.create_from_arg_string(f"path={tmp_path},device=cpu,trust_code=true")
+    close(harness_model.model.net(tokens()), net(tokens()))
+
+
+def test_a_layer_is_recognised_by_its_class_name_and_args():
+    def config(target, **args):
+        return ModelConfig(**SMALL, mixers=[{"target": target, "args": args}], feed_forward={"target": target})
+
+    assert differences(config("a.py:Layer"), config("package.b:Layer")) == {}
+    assert differences(config("a.py:Layer"), config("a.py:Other")).keys() == {"mixers", "feed_forward"}
+    assert differences(config("a.py:Layer"), config("a.py:Layer", size=2)).keys() == {"mixers"}
 
 
 def test_a_feed_forward_of_the_users_own_is_another_architecture():

@@ -13,7 +13,10 @@ from llm.config.model import ModelConfig
 from llm.errors import UserError
 from llm.model import feed_forwards, mixers
 from llm.model.build import check_sublayers
+from llm.model.causality import check_causality
 from llm.model.context import Cache
+from llm.model.mixers.spectral import LAYER_CLASS as Spectral
+from llm.model.mixers.window import LAYER_CLASS as Window
 from llm.model.transformer import HeadSpec
 from llm.optim.groups import describe_parameters
 from llm.parallel.tensor import check_tensor_parallel
@@ -65,6 +68,47 @@ class Pooled(dalsegno.Mixer):
 class Forgetful(RunningSum):
     def decode(self, x, context, cache):
         return x
+
+
+class Centred(dalsegno.Mixer):
+    """A convolution that sees one token ahead, but starts at zero."""
+
+    supports_bidirectional = True
+
+    def __init__(self, config, layer, causal):
+        super().__init__(config, layer, causal)
+        self.convolution = nn.Conv1d(config.d_model, config.d_model, 3, padding=1)
+        nn.init.zeros_(self.convolution.weight)
+
+    def forward(self, x, context):
+        return self.convolution(x.mT).mT
+
+
+class AcrossDocuments(RunningSum):
+    supports_document_masking = True
+
+
+class OwnSpectral(Spectral):
+    """Causal, but its FFT spreads rounding errors over all positions."""
+
+
+class OwnWindow(Window):
+    """It keeps documents apart."""
+
+
+class Noisy(RunningSum):
+    def forward(self, x, context):
+        return super().forward(x, context) + torch.rand_like(x)
+
+
+class GpuOnly(dalsegno.Mixer):
+    def forward(self, x, context):
+        raise RuntimeError("expected a CUDA tensor")
+
+
+class TokenShift(dalsegno.FeedForward):
+    def forward(self, x, context):
+        return nn.functional.pad(x, (0, 0, 1, -1))
 
 
 def custom(name, **args):
@@ -125,6 +169,46 @@ def test_what_a_mixer_does_not_support_is_refused():
         build(mixers=[custom("Pooled")])(tokens())
     with pytest.raises(UserError, match=r"must call cache\.extend"):
         build(mixers=[custom("Forgetful")])(tokens(), cache=Cache(2))
+
+
+@pytest.mark.parametrize("max_seq_len", [8, 2048])
+@pytest.mark.parametrize(
+    ("layers", "reason"),
+    [
+        ({"mixers": ["attention", custom("Centred")]}, "Centred is not causal"),
+        ({"mixers": [custom("AcrossDocuments")]}, "AcrossDocuments declares supports_document_masking, but"),
+        ({"feed_forward": custom("TokenShift")}, "TokenShift must treat each token by itself"),
+    ],
+)
+def test_a_layer_that_sees_what_it_must_not_is_refused(layers, reason, max_seq_len):
+    with pytest.raises(UserError, match=reason):
+        check_causality(ModelConfig(**SMALL, **layers), max_seq_len, HeadSpec())
+
+
+@pytest.mark.parametrize(
+    ("mixer", "head_spec"),
+    [
+        (CONVOLUTION, HeadSpec()),
+        (custom("OwnSpectral"), HeadSpec()),
+        (custom("OwnWindow"), HeadSpec()),
+        (custom("OwnWindow"), HeadSpec(cond_dim=8)),
+        (custom("Noisy"), HeadSpec()),
+        (custom("Centred"), HeadSpec(cond_dim=8)),
+    ],
+)
+def test_a_sound_mixer_passes_the_causality_check_which_draws_no_random_numbers(mixer, head_spec, monkeypatch):
+    monkeypatch.setattr("llm.model.causality.log.warning", pytest.fail)
+    random_state = torch.get_rng_state()
+    check_causality(ModelConfig(**SMALL, mixers=[mixer]), 128, head_spec)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_mixer_that_needs_a_gpu_is_reported_as_unchecked(monkeypatch):
+    warnings = []
+    monkeypatch.setattr("llm.model.causality.log.warning", warnings.append)
+    check_causality(ModelConfig(**SMALL, mixers=[custom("GpuOnly")]), 128, HeadSpec())
+    assert len(warnings) == 1
+    assert "GpuOnly was not checked for causality" in warnings[0]
 
 
 def test_a_subclass_does_not_inherit_a_tensor_plan():
