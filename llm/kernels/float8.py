@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from llm.compat.torchao import fix_rowwise_autocast
 from llm.errors import UserError
 
 
@@ -23,6 +24,7 @@ def use_float8(net: nn.Module, scaling: str, device: torch.device, tensor_degree
             shape = f"{layer.out_features} x {layer.in_features}"
             raise UserError(f"float8 needs widths that are multiples of {multiple}, and {name} is {shape}.")
 
+    fix_rowwise_autocast()
     recipe = vars(Float8LinearConfig.from_recipe_name(scaling))
     overrides = {"emulate": device.type == "cpu", "pad_inner_dim": scaling == "tensorwise"}
     config = Float8LinearConfig(**recipe | overrides)
