@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
+from llm.compat.transformers import refusing_pickles
 from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.errors import UserError
 
@@ -27,9 +28,10 @@ class ReferenceLM:
 
         transformers.logging.disable_progress_bar()
         try:
-            self.model = transformers.AutoModelForCausalLM.from_pretrained(
-                name, use_safetensors=True, trust_remote_code=False
-            )
+            with refusing_pickles():
+                self.model = transformers.AutoModelForCausalLM.from_pretrained(
+                    name, use_safetensors=True, trust_remote_code=False
+                )
         except (OSError, ValueError) as error:
             raise UserError(f"The judge {name} cannot be loaded: {str(error).splitlines()[0]}") from None
         self.model.float().eval()

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -133,6 +134,27 @@ def test_a_hugging_face_folder_with_its_own_code_is_refused_without_asking(tmp_p
     with pytest.raises(UserError, match=r"custom code|execute the configuration file"):
         ReferenceLM(str(tmp_path))
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("named_by", ["index", "config"])
+def test_a_judge_cannot_name_a_pickle_as_its_weights(tmp_path, monkeypatch, named_by):
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    config.save_pretrained(tmp_path)
+    weights = transformers.GPT2LMHeadModel(config).state_dict()
+    torch.save(weights, tmp_path / "adapter_model.bin")
+    if named_by == "index":
+        index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "adapter_model.bin")}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    else:
+        edit_json(tmp_path / "config.json", lambda content: content.update(transformers_weights="adapter_model.bin"))
+    load = mock.Mock(wraps=torch.load)
+    monkeypatch.setattr(torch, "load", load)
+    with pytest.raises(UserError, match=r"cannot be loaded.* safetensors file"):
+        ReferenceLM(str(tmp_path))
+    load.assert_not_called()
+    assert torch.load is load
 
 
 def test_the_targets_in_a_checkpoint_are_not_imported(new_run, dataset, tmp_path):
