@@ -54,6 +54,14 @@ def _silence_libraries() -> None:
     if not sys.warnoptions:
         warnings.filterwarnings("ignore", module=_NOISY_MODULES)
         warnings.filterwarnings("ignore", category=FutureWarning)
+        logging.getLogger("torch.utils._pytree").addFilter(_is_not_torchao_enum_notice)
+
+
+def _is_not_torchao_enum_notice(record: logging.LogRecord) -> bool:
+    """False for torch's notice that torchao registers its enums in a deprecated way. transformers imports torchao."""
+    message = record.getMessage()
+    is_torchao_enum = message.startswith(("<enum 'KernelPreference'>", "<enum 'ScaleCalculationMode'>"))
+    return not (is_torchao_enum and "register_constant()" in message)
 
 
 def report_error(error: RunError | OSError) -> int:

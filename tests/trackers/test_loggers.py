@@ -248,3 +248,9 @@ def test_messages_errors_and_results_are_redacted(capsys):
     messages.report_error(UserError(f"b {KEY}"))
     show({"c": KEY}, as_json=False)
     assert capsys.readouterr() == ("Warning: a REDACTED\nc: REDACTED\n", "Error: b REDACTED\n")
+
+
+@pytest.mark.parametrize(("enum", "is_shown"), [("KernelPreference", False), ("UsersOwn", True)])
+def test_only_the_notices_about_torchaos_enums_are_silenced(enum, is_shown):
+    notice = f"<enum '{enum}'> is an Enum subclass. Calling register_constant() on Enum subclasses is deprecated."
+    assert messages._is_not_torchao_enum_notice(logging.makeLogRecord({"msg": notice})) == is_shown
