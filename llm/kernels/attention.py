@@ -16,7 +16,8 @@ SDPA_BACKENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
-MAX_VARLEN_SEQUENCES = 65_535  # flash attention spreads them over the second dimension of CUDA's grid
+_MAX_VARLEN_SPANS = 65_535  # flash attention spreads them over the second dimension of CUDA's grid
+_MAX_VARLEN_PADDING_BYTES = 2**30
 
 _VARLEN_OPTIONS: frozenset[str] = frozenset()
 if importlib.util.find_spec("torch.nn.attention.varlen"):
@@ -51,6 +52,15 @@ def sdpa(
 def has_varlen(device: torch.device) -> bool:
     """Whether this torch and device have variable-length flash attention with windows."""
     return "window_size" in _VARLEN_OPTIONS and device.type == "cuda"
+
+
+def max_varlen_spans(query_width: int) -> int:
+    """The most spans that `varlen` should be given, for queries of H·D channels.
+
+    Its backward pass pads a float32 buffer for the queries' gradient by 128 tokens for each span, even an empty one.
+    """
+    bytes_per_span = 128 * query_width * 4
+    return min(_MAX_VARLEN_PADDING_BYTES // bytes_per_span, _MAX_VARLEN_SPANS)
 
 
 def varlen(q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, *, causal: bool, window: int | None) -> Tensor:

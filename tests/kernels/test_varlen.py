@@ -88,7 +88,7 @@ def test_on_a_gpu_it_follows_the_cpu(settings, head_spec, inputs):
 
 
 def test_boundaries_end_with_empty_spans_up_to_the_bound():
-    boundaries = masks.span_boundaries(tokens(), masks.MaskSpec(documents=DOCUMENTS, max_documents=3))
+    boundaries = masks.span_boundaries(tokens(), masks.MaskSpec(documents=DOCUMENTS, max_documents=3), span_limit=9)
     assert boundaries.tolist() == [0, 5, 17, 24, 48, 49, 72, 72, 72, 72]
 
 
@@ -96,5 +96,17 @@ def test_another_number_of_documents_compiles_nothing_again():
     counter = CompileCounter()
     function = torch.compile(lambda boundaries: boundaries.diff(), backend=counter, dynamic=False)
     for bound in (3, 4, 7):
-        function(masks.span_boundaries(tokens(), masks.MaskSpec(documents=DOCUMENTS, max_documents=bound)))
+        function(masks.span_boundaries(tokens(), masks.MaskSpec(documents=DOCUMENTS, max_documents=bound), 99))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(("max_documents", "uses_varlen"), [(30, True), (2000, False)])
+def test_spans_that_would_take_gigabytes_go_to_another_kernel(monkeypatch, max_documents, uses_varlen):
+    """Where the end-of-text id is 0, each token of padding is a document. 8 x 2,000 spans would take 17 GB in `1b`."""
+    monkeypatch.setattr(masks, "has_varlen", lambda device: True)
+    config = build().config.model_copy(update={"n_heads": 16, "head_dim": 128})
+    ids = torch.zeros(8, 24, dtype=torch.long)
+    spec = masks.MaskSpec(documents=ids, max_documents=max_documents)
+    mask = masks.build_mask(config, ids, 0, spec, "flash", training=True)
+    assert (mask.boundaries is not None) == uses_varlen
+    assert (mask.dense is None) == uses_varlen

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from llm.compat.torch import maybe_mark_dynamic
-from llm.kernels.attention import MAX_VARLEN_SEQUENCES, SDPA_BACKENDS, has_varlen
+from llm.kernels.attention import SDPA_BACKENDS, has_varlen, max_varlen_spans
 from llm.kernels.compiled import compiled
 from llm.model.positions import alibi_slopes
 
@@ -88,7 +88,7 @@ def build_mask(
         return Mask(spec.causal, kernel=kernel if training and kernel in SDPA_BACKENDS else None)
 
     if kernel == "flash" and can_use_varlen(config, device, training):
-        boundaries = span_boundaries(tokens, spec)
+        boundaries = span_boundaries(tokens, spec, max_varlen_spans(config.n_heads * config.head_size))
         if boundaries is not None:
             return Mask(spec.causal, boundaries=boundaries, window=spec.window)
 
@@ -103,11 +103,11 @@ def build_mask(
     return mask._replace(kernel="math") if kernel == "math" else mask
 
 
-def span_boundaries(tokens: Tensor, spec: MaskSpec) -> Tensor | None:
+def span_boundaries(tokens: Tensor, spec: MaskSpec, span_limit: int) -> Tensor | None:
     """Flash attention's `cu_seqlens`: where each span starts among the B·L tokens, and where the last one ends.
 
     A span is a sequence, a document, or a sequence's padding. The host knows only an upper bound on their number,
-    so empty spans follow the last real one. None if there is no bound, or it is more than the kernel takes.
+    so empty spans follow the last real one. None if there is no bound, or it is more than `span_limit`.
     """
     batch_size, seq_len = tokens.shape
     spans_per_sequence = 1 if spec.documents is None else spec.max_documents
@@ -116,7 +116,7 @@ def span_boundaries(tokens: Tensor, spec: MaskSpec) -> Tensor | None:
     if spec.token_mask is not None:
         spans_per_sequence += 1
     max_spans = batch_size * spans_per_sequence
-    if max_spans > MAX_VARLEN_SEQUENCES:
+    if max_spans > span_limit:
         return None
 
     starts_span = (torch.arange(seq_len, device=tokens.device) == 0).expand(batch_size, seq_len)
