@@ -43,8 +43,12 @@ class CausalObjective(abc.ABC):
 
     def prepare(self, batch: Batch) -> Batch:
         shape = batch["input_ids"].shape
+        documents = batch["documents"].clone() if "documents" in batch else None
         batch = self.transform(batch)
         self._check_transformed(batch, shape)
+        if documents is not None and not torch.equal(batch.get("documents", documents), documents):
+            # The bound may no longer hold, and flash attention would leave the tokens beyond it uninitialised.
+            batch.pop("max_documents", None)
         targets = shifted_targets(batch, num_heads=1)[:, 0]
         counts = batch["counts"] | {"targets": int((targets != IGNORE_INDEX).sum())}
         return {**batch, "targets": targets, "counts": counts}

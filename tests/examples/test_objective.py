@@ -162,3 +162,16 @@ def test_the_plan_allows_for_the_full_logits():
     with peak:
         objective(net, batch_of(objective, tokens(4, 128))).loss.backward()
     assert 1 <= estimator.memory(config.parallelism, 1, 1, 4).activations / peak.peak_bytes < 1.6
+
+
+@pytest.mark.parametrize(("new_documents", "bound"), [([0, 0, 1, 1], 2), ([0, 1, 2, 3], None)])
+def test_a_transform_that_changes_the_documents_voids_their_bound(new_documents, bound):
+    class Renumbering(LateTokens):
+        def transform(self, batch):
+            batch["documents"][0] = torch.tensor(new_documents)
+            return batch
+
+    ids = torch.ones(1, 4, dtype=torch.long)
+    documents = torch.tensor([[0, 0, 1, 1]])
+    batch = {"input_ids": ids, "labels": ids, "documents": documents, "max_documents": 2, "counts": {}}
+    assert Renumbering().prepare(batch).get("max_documents") == bound
