@@ -25,6 +25,8 @@ from llm.objectives.fused_loss import IGNORE_INDEX, fused_loss, tokens_per_chunk
 _DOCUMENTS_PER_SEQUENCE = 4
 # The plain versions build whole matrices of scores and logits, so only this many tokens are compared.
 _COMPARED_TOKENS = 2048
+# A window adds its length, up to this many scores over all heads. The plain version holds about four float32 copies.
+_MAX_COMPARED_SCORES = 2**30
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def race_attention(workload: KernelWorkload, kind: str, names: Sequence[str]) ->
     # Causal tokens do not depend on later ones, so the start of a sequence can be checked by itself.
     compared_len = seq_len
     if causal:
-        compared_len = min(seq_len, _COMPARED_TOKENS + (window or 0))
+        compared_len = min(seq_len, _COMPARED_TOKENS + (window or 0), math.isqrt(_MAX_COMPARED_SCORES // model.n_heads))
     inputs = torch.randn(batch_size, seq_len, model.d_model, generator=generator, device=device, dtype=machine.dtype)
     output_grad = torch.zeros_like(inputs)
     output_grad[0, :compared_len].normal_(generator=generator)
