@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from dalsegno.config.run import RunConfig
 from dalsegno.config.schema import SectionClass, is_collection, key_paths, names_of, sections_in
-from llm.config.base import Conflicts
+from llm.config.base import NAME_PATTERN, Conflicts
 from llm.errors import UserError
 
 Mistakes = dict[str, str]  # a key's full path, and what is wrong with it
@@ -99,6 +99,8 @@ def _explain(detail: Mapping[str, Any], location: Location) -> Mistakes:
         return {path: _explain_wrong_choice(value, context["expected"])}
     if error_type == "too_short" and value:
         return {}  # The list is too short only without its wrong items, and each of those has its own line.
+    if error_type == "string_pattern_mismatch" and context["pattern"] == NAME_PATTERN:
+        return {path: f"should have only letters, digits and the signs _ . + = -, not {value!r}"}
     if error_type == "missing":
         return {path: REQUIRED}
     if error_type == "value_error":

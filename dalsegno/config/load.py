@@ -77,9 +77,17 @@ def _read(path: Path) -> Settings:
         return cast(Settings, OmegaConf.to_container(OmegaConf.create(text)))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+        raise UserError(f"{path}{line} is not valid YAML: {error.problem}.{_no_break_space_hint(text)}") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"{path} cannot be read: {' '.join(str(error).split())}") from None
+
+
+def _no_break_space_hint(text: str) -> str:
+    """Text from a web page may have no-break spaces. They look like spaces, and YAML does not count them as such."""
+    for number, line in enumerate(text.splitlines(), start=1):
+        if "\N{NO-BREAK SPACE}" in line:
+            return f" Line {number} has a no-break space; replace it with a plain one."
+    return ""
 
 
 def _read_with_bases(path: Path, extended_by: Sequence[Path] = ()) -> Settings:
@@ -88,9 +96,9 @@ def _read_with_bases(path: Path, extended_by: Sequence[Path] = ()) -> Settings:
     if any(path.samefile(earlier) for earlier in extended_by):
         raise UserError(f"These configs extend one another in a circle: {' -> '.join(map(str, chain))}.")
     settings = _read(path)
-    base_name = settings.pop("extends", None)
-    if base_name is None:
+    if "extends" not in settings:
         return settings
+    base_name = settings.pop("extends")
     if not isinstance(base_name, str):
         raise UserError(f"{path}: extends takes the name of one recipe or file, not {base_name!r}.")
     base_path = _find(base_name, path.parent)

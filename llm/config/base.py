@@ -122,4 +122,5 @@ SaveInterval = Annotated[str, _time_validator("ba", "tok", "ep", "dur", "s")]
 WallTime = Annotated[str, _time_validator("s")]
 Bytes = Annotated[int, BeforeValidator(_parse_size), Field(gt=0)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
-Name = Annotated[str, Field(pattern=r"^[\w.+=-]+$")]
+NAME_PATTERN = r"^[\w.+=-]+$"
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]

@@ -69,6 +69,9 @@ def test_a_variant_that_would_resume_its_bases_run_is_warned(tmp_path, caplog, b
     [
         ("extends: tinny", "tinny is neither a file nor a shipped recipe"),
         ("extends: [tiny, 1b]", "one recipe or file"),
+        ("extends:\nseed: 1", "one recipe or file"),
+        ("extends:\N{NO-BREAK SPACE}tiny\nseed: 1", "Line 1 has a no-break space"),
+        ("extends: tiny\nrun_name: my run", "run_name: should have only letters, digits"),
         ("extends: other.yaml", r"in a circle: .*variant.yaml -> .*other.yaml -> .*variant.yaml"),
         ("extends: broken.yaml", "broken.yaml, line 2"),
         ("extends: tiny\nmodel: {n_layer: 2}", "did you mean n_layers"),
