@@ -12,7 +12,7 @@ UV_COMPILE := $(UV) pip compile --quiet --universal --python-version 3.11 --extr
 # pip matches a wheel's glibc version exactly, so each one up to 2.28 is named.
 BUNDLE_PLATFORMS := $(patsubst %,--platform manylinux_2_%_x86_64,$(shell seq 4 28)) --platform manylinux2014_x86_64
 
-.PHONY: install docs demo test rehearse lint test-pinned test-current constraints bundle
+.PHONY: install docs demo test test-slow rehearse lint test-pinned test-current constraints bundle
 
 install: .venv/.installed
 
@@ -21,12 +21,15 @@ demo: install
 	$(BIN)/dalsegno generate runs/tiny --prompt "def " --max-new-tokens 120 --temperature 0.7
 
 test: install .tools/megablocks-0.10.0
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest $(PYTEST_ARGS) -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest $(PYTEST_ARGS) --dist worksteal -m slow
 
 test-current: test
 
 test-pinned: install .venv-pinned/.installed
-	DALSEGNO_OTHER_LANE=$(abspath $(BIN)/python) .venv-pinned/bin/pytest $(PYTEST_ARGS) $(PINNED_TESTS)
+	DALSEGNO_OTHER_LANE=$(abspath $(BIN)/python) .venv-pinned/bin/pytest $(PYTEST_ARGS) -k "not chaos" $(PINNED_TESTS)
 
 docs: install
 	$(BIN)/python -m dalsegno.config.reference > docs/config-reference.md

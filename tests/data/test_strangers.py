@@ -17,6 +17,7 @@ from dalsegno.models.loaded import load_model
 from llm.data.dataset import open_dataset
 from llm.data.tokenizer import load_tokenizer
 from llm.errors import Corrupt, UserError
+from llm.eval.job import EvalJob
 from llm.eval.reference_lm import ReferenceLM
 from llm.stores import open_store
 from llm.stores.base import checksum
@@ -42,7 +43,7 @@ def edit_json(path, edit):
 
 def evaluate(folder, model, data):
     """One rank of `dalsegno eval`."""
-    return Launch(folder, eval_rank.main, [eval_rank.Scoring(model=str(model), data=str(data)).model_dump_json()])
+    return Launch(folder, eval_rank.main, [EvalJob(model=str(model), data=str(data)).model_dump_json()])
 
 
 @pytest.mark.parametrize(("first", "refusal"), [("pkl", "pickle"), ("bytes", "two columns named 'tokens'")])

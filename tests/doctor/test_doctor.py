@@ -173,6 +173,7 @@ def test_a_node_that_never_comes(configure, monkeypatch):
     assert not by_name(report)["kernels"]["skipped"]
 
 
+@pytest.mark.slow
 def test_a_compiler_that_fails_or_is_wrong_is_not_hidden_by_the_cache(configure, monkeypatch):
     assert_passes(COMPILE, configure("compile=true"))
     with torch._inductor.config.patch({"cpp.cxx": (shutil.which("false"),)}):

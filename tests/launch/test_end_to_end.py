@@ -55,6 +55,7 @@ def hit(run, launcher, send):
     return code
 
 
+@pytest.mark.slow
 def test_each_launcher_saves_on_a_signal_and_they_all_train_alike(new_run, reference):
     run = new_run(*LONG)
     composer, ours = [BIN / "composer", "-n", "2", "train.py"], [BIN / "dalsegno", "train", "-n", "2"]

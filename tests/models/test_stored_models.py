@@ -105,6 +105,7 @@ def task(documents, tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_tasks_and_eval_agree_and_leave_training_as_it_was(new_run, dataset, task, tmp_path):
     settings = (*ADAM, *EXPERTS, "optimizer={name: schedule_free, lr: 0.01}", "scheduler={t_warmup: 2ba}")
     settings += ("data.document_masking=true", "callbacks.averaging={slow: {decay: 0.5}}", "max_duration=4ba")

@@ -108,6 +108,7 @@ ROWS, SHARES = torch.tensor([[0, 0, 1], [1, 2, 2], [2, 1, 0], [0, 1, 1]]), torch
 
 
 @pytest.mark.parametrize(("source", "loss"), [("mask", "cross_entropy"), ("uniform", "generalized_kl")])
+@pytest.mark.slow
 def test_on_a_toy_distribution_samples_converge_and_the_elbo_bounds_the_likelihood(source, loss):
     torch.manual_seed(0)
     flow = flow_of(3, source=source, loss=loss, elbo_levels=32)

@@ -51,6 +51,7 @@ def forbid_compilation(state):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.slow
 def test_expert_parallelism_with_recomputation_compiles_once_for_any_token_counts(new_run, reference):
     backend = "grouped" if hasattr(F, "grouped_mm") else "sorted"
     run = new_run(*MOE, *spread(2), RECOMPUTE, "compile=true", f"model.moe.backend={backend}")

@@ -104,6 +104,7 @@ def test_what_cannot_work_is_refused_with_the_reason(new_run):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.slow
 def test_split_layers_compile_with_selective_recomputation(new_run, reference):
     run = new_run(*TENSOR, "compile=true", "parallelism.recompute=selective").train(ranks=2)
     assert_close(run, reference())

@@ -176,6 +176,7 @@ def test_the_newer_attempt_wins_and_the_older_stops_at_its_next_save(new_run, re
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_a_short_chaos_run(gpu):
     if gpu and driver.is_loaded():
         pytest.skip("its jobs are started as a user starts them, and so need the values of a real GPU")

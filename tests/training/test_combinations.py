@@ -81,6 +81,7 @@ def test_the_hardest_combination_in_bf16_with_dropout_resumes_bitwise(new_run):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.slow
 def test_a_spectral_flow_compiles(new_run, reference):
     settings = (*settings_of("spectral", "dense", "flow"), "model.logit_soft_cap=9")  # the cap compiles the loss too
     assert_close(new_run(*settings, "compile=true").train(), reference(*settings))
