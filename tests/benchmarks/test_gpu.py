@@ -1,12 +1,14 @@
 import json
 import signal
 import sys
+import tomllib
 import zipfile
 
 import numpy as np
 import psutil
 import pytest
 import torch
+from packaging.requirements import Requirement
 from torch.nn.attention import SDPBackend
 
 from benchmarks.gpu import __main__ as command
@@ -18,6 +20,7 @@ from benchmarks.gpu.steps import TOTAL_STEPS
 from benchmarks.gpu.stopwatch import Stopwatch, count_model
 from dalsegno.config.load import load_config
 from llm.errors import UserError
+from tests.harness import ROOT
 
 HOST = {"gpu": False, "device": "CPU", "torch": "2.0", "peak_tflops": 1.0}
 
@@ -100,6 +103,26 @@ def test_outcomes_survive_a_test_that_ends_pytest(tmp_path):
     assert [summary[key] for key in ("passed", "failed", "skipped", "unfinished")] == [1, 1, 1, 1]
     assert summary["skipped_because"] == {"no reason": 1}
     assert "1 == 2" in next(iter(summary["failures"].values()))
+
+
+def test_every_dependency_is_in_the_bundle_or_expected_of_the_host():
+    def names(requirements):
+        return {Requirement(line).name for line in requirements if line and not line.startswith("#")}
+
+    dependencies = names(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    bundled = names((ROOT / "benchmarks/gpu/wheels.txt").read_text().splitlines())
+    on_the_host = {"torch", "transformers", "psutil", "pyarrow", "tensorboard", "xxhash"}
+    come_with_transformers = {
+        "filelock",
+        "huggingface-hub",
+        "numpy",
+        "pyyaml",
+        "rich",
+        "safetensors",
+        "tokenizers",
+        "typer",
+    }
+    assert dependencies - bundled - on_the_host - come_with_transformers == {"wandb"}  # imported only if configured
 
 
 def test_only_wheels_that_the_host_lacks_and_can_run_are_unpacked(tmp_path):
