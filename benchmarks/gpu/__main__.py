@@ -18,7 +18,6 @@ from benchmarks.gpu import bundle
 from benchmarks.gpu.cases import CASES, check_overrides
 from benchmarks.gpu.results import Results
 from benchmarks.gpu.runner import Failed, Runner, TimedOut
-from dalsegno.commands.printing import show
 from llm.errors import EXIT_FAILED, EXIT_REFUSED, UserError
 
 PARTS = ("tests", "resume", *CASES)

@@ -12,7 +12,6 @@ ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs/tutorial.md"
 # A block of commands, and the block of output that may follow it.
 STEP = re.compile(r"^```sh\n(?P<commands>.*?)^```\n(?:\n```text\n(?P<output>.*?)^```\n)?", re.MULTILINE | re.DOTALL)
-TORCH_WARNING = re.compile(r"^.*/torch/utils/_pytree\.py:\d+\].*\n", re.MULTILINE)  # caused by importing torchao
 
 
 class Shell:
@@ -56,7 +55,7 @@ def refresh_page():
 
         def with_new_output(step):
             block = f"```sh\n{step['commands']}```\n"
-            output = TORCH_WARNING.sub("", shell.run(step["commands"]))
+            output = shell.run(step["commands"])
             output = output.replace(f"{shell.folder}/", "")
             if not output:
                 return block

@@ -68,7 +68,7 @@ def test_tensor_and_expert_parallelism(tmp_path, recipe, layout):
     step = rehearsed(tmp_path, recipe, f"parallelism.{layout}", ranks=8)["step 2"]
     layer_passes = 2 * step["microbatches"]
     if layout.startswith("expert"):
-        exchanges = sum(count for line, count in step["waits"].items() if "gradients.py" not in line)
+        exchanges = sum(count for line, count in step["waits"].items() if "update.py" not in line)
         assert exchanges == layer_passes
     else:
         # FSDP alone makes three collectives a layer and microbatch at most, and tensor parallelism adds eight.
