@@ -102,6 +102,8 @@ def run_parts(arguments: argparse.Namespace, scratch: Path) -> int:
     for name in arguments.parts or PARTS:
         with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
             passed.append(run_part(name, arguments, Runner(log, Path(folder), arguments.time_limit), results))
+    from dalsegno.commands.printing import show  # only now, since it needs packages from the bundle
+
     show(results.as_dict(), arguments.json)
     return 0 if all(passed) else EXIT_FAILED
 

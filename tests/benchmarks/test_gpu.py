@@ -1,10 +1,12 @@
 import json
 import signal
+import subprocess
 import sys
 import tomllib
 import zipfile
 
 import numpy as np
+import packaging
 import psutil
 import pytest
 import torch
@@ -123,6 +125,12 @@ def test_every_dependency_is_in_the_bundle_or_expected_of_the_host():
         "typer",
     }
     assert dependencies - bundled - on_the_host - come_with_transformers == {"wandb"}  # imported only if configured
+
+
+def test_the_command_imports_nothing_from_the_bundle_before_it_has_unpacked_it(tmp_path):
+    (tmp_path / "packaging").symlink_to(packaging.__path__[0])  # which comes with the host's pytest
+    without_site_packages = [sys.executable, "-S", "-m", "benchmarks.gpu", "--help"]
+    subprocess.run(without_site_packages, cwd=ROOT, env={"PYTHONPATH": str(tmp_path)}, check=True)
 
 
 def test_only_wheels_that_the_host_lacks_and_can_run_are_unpacked(tmp_path):
