@@ -128,7 +128,8 @@ def test_every_dependency_is_in_the_bundle_or_expected_of_the_host():
 
 
 def test_the_command_imports_nothing_from_the_bundle_before_it_has_unpacked_it(tmp_path):
-    (tmp_path / "packaging").symlink_to(packaging.__path__[0])  # which comes with the host's pytest
+    for package in (packaging, psutil):  # the host has these
+        (tmp_path / package.__name__).symlink_to(package.__path__[0])
     without_site_packages = [sys.executable, "-S", "-m", "benchmarks.gpu", "--help"]
     subprocess.run(without_site_packages, cwd=ROOT, env={"PYTHONPATH": str(tmp_path)}, check=True)
 

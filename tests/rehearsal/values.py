@@ -144,13 +144,13 @@ def skip_large_draws():
 
 def save_first_rows_only():
     """A checkpoint of two full-width layers is up to 9 GB of zeros. This saves two rows of each tensor."""
-    own_parts = saver.own_parts
+    shards_to_write = saver.shards_to_write
 
     def first_rows(*arguments):
-        parts = own_parts(*arguments)
+        parts = shards_to_write(*arguments)
         for name, part in parts.items():
             if part.values.ndim > 1:
                 parts[name] = part._replace(values=part.values[:2])
         return parts
 
-    saver.own_parts = first_rows
+    saver.shards_to_write = first_rows
