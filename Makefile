@@ -29,7 +29,7 @@ test-slow: install
 test-current: test
 
 test-pinned: install .venv-pinned/.installed
-	DALSEGNO_OTHER_LANE=$(abspath $(BIN)/python) .venv-pinned/bin/pytest $(PYTEST_ARGS) -k "not chaos" $(PINNED_TESTS)
+	DALSEGNO_OTHER_LANE=$(abspath $(BIN)/python) .venv-pinned/bin/pytest $(PYTEST_ARGS) -m "not slow" $(PINNED_TESTS)
 
 docs: install
 	$(BIN)/python -m dalsegno.config.reference > docs/config-reference.md
