@@ -141,7 +141,7 @@ def test_a_step_with_experts_and_averages_waits_once(new_run):
     )
     steps = watch(run)[0].steps
     if not grouped:  # the sorted back end reads the size of each expert's group
-        steps = [[place for place in step if place != "model/backends.py"] for step in steps]
+        steps = [[place for place in step if place != "feed_forwards/backends.py"] for step in steps]
     assert steps == [ONE_WAIT] * 6
     assert len(run.metrics("moe/balance")) == len(run.metrics("loss/average/a/train")) == 6
 
