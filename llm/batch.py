@@ -23,9 +23,9 @@ class Batch(TypedDict):
     places: Tensor
     """[B] Each sequence's position in the run's data stream, or its index in the validation set."""
     documents: NotRequired[Tensor]
-    """[B, L] With document masking: the number of each token's document within its sequence."""
+    """[B, L] With document masking or packed examples: the number of each token's document within its sequence."""
     max_documents: NotRequired[int]
-    """With document masking: the most documents in any sequence."""
+    """With `documents`: the most documents in any sequence."""
     counts: dict[str, int]
     """Counts over this rank's batch.
 

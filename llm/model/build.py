@@ -61,13 +61,15 @@ def build_feed_forward(config: ModelConfig, layer: int) -> FeedForward:
     return _build_custom(_FEED_FORWARD_KEY, choice, config, layer)
 
 
-def check_document_masking(classes: dict[str, type[Mixer]]) -> None:
+def check_document_masking(
+    classes: dict[str, type[Mixer]], cause: str = "data.document_masking", remedy: str = "Set it to false"
+) -> None:
     """Refuse document masking if one of these mixers would let tokens see across documents."""
     for name, mixer_class in classes.items():
         if not mixer_class.supports_document_masking:
             raise UserError(
-                f"data.document_masking: the mixer {name} does not declare supports_document_masking, so its tokens "
-                "would see across documents. Set it to false, or choose another mixer."
+                f"{cause}: the mixer {name} does not declare supports_document_masking, so its tokens "
+                f"would see across documents. {remedy}, or choose another mixer."
             )
 
 

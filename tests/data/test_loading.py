@@ -10,7 +10,7 @@ from dalsegno.commands.inspection import inspect
 from llm.config.data import DataConfig
 from llm.data.stream.collator import Collator
 from llm.data.stream.order import SourceOrder, interleave_sources
-from llm.data.stream.shards import Sample
+from llm.data.stream.sample import Sample
 from llm.errors import UserError
 from llm.stores import open_store
 from tests.data.stored import shard_bytes, stored_rows

@@ -9,7 +9,7 @@ import torch
 from llm.batch import Batch
 from llm.config.data import DataConfig
 from llm.data.mds import IGNORE_INDEX
-from llm.data.stream.shards import Sample
+from llm.data.stream.sample import Sample, join_samples
 from llm.errors import UserError
 
 log = logging.getLogger("dalsegno")
@@ -18,7 +18,8 @@ log = logging.getLogger("dalsegno")
 class Collator:
     """Makes a batch of sequences. Labels stay aligned with the token ids; the objective shifts them.
 
-    For document masking, a document ends with `eos_id`, or if that is None starts with `bos_id`.
+    For document masking, a document ends with `eos_id`, or if that is None starts with `bos_id`. A sample's own
+    boundaries always start a new document, and the token after one is no target.
     """
 
     def __init__(
@@ -44,12 +45,16 @@ class Collator:
         input_ids = np.full(shape, pad_id, np.int64)
         labels = np.full(shape, IGNORE_INDEX, np.int64)
         lengths = np.zeros(len(samples), np.int64)
+        is_boundary = np.zeros(shape, bool)
         for index, sample in enumerate(samples):
-            sample_ids, sample_labels = self._apply_target_masks(sample)
-            length = len(sample_ids)
-            input_ids[index, :length] = sample_ids
-            labels[index, :length] = sample_labels
+            sample = self._mask_each_example(sample)
+            length = len(sample.token_ids)
+            input_ids[index, :length] = sample.token_ids
+            labels[index, :length] = sample.token_ids if sample.labels is None else sample.labels
             lengths[index] = length
+            if sample.boundaries is not None:
+                is_boundary[index, sample.boundaries] = True
+        labels[is_boundary] = IGNORE_INDEX
 
         self._check_vocabulary(input_ids, urls)
         self._check_vocabulary(np.where(labels == IGNORE_INDEX, 0, labels), urls)
@@ -61,14 +66,25 @@ class Collator:
             "places": torch.from_numpy(np.array(positions, np.int64)),
             "counts": {"tokens": int(lengths.sum())},
         }
-        if self.config.document_masking:
-            document_ids = self._document_ids(input_ids)
+        # A batch without boundaries is computed as if no source had any, so a later stage never changes an earlier one.
+        if self.config.document_masking or is_boundary.any():
+            starts_document = is_boundary
+            if self.config.document_masking:
+                has_delimiters = np.array([sample.has_delimiters for sample in samples])
+                starts_document = is_boundary | (self._delimited_starts(input_ids) & has_delimiters[:, None])
+            document_ids = np.cumsum(starts_document, axis=1)
             documents_per_sequence = document_ids[:, -1] - document_ids[:, 0] + 1
             batch["documents"] = torch.from_numpy(document_ids)
             batch["max_documents"] = int(documents_per_sequence.max())
         return batch
 
-    def _apply_target_masks(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+    def _mask_each_example(self, sample: Sample) -> Sample:
+        """Apply the target masks between each two boundaries, so that an example is scored as it would be alone."""
+        if self.config.target_mask_left is None and self.config.target_mask_individual is None:
+            return sample
+        return join_samples([self._apply_target_masks(piece) for piece in sample.split_at_boundaries()])
+
+    def _apply_target_masks(self, sample: Sample) -> Sample:
         """Return a sample's token ids and labels with open_lm's `target_mask_*` options applied.
 
         `squash_mask_left` removes the separator here, before the objective shifts the labels.
@@ -97,7 +113,7 @@ class Collator:
             length = np.flatnonzero(token_ids != masked_id).max(initial=-1) + 1
             token_ids = token_ids[:length]
             labels = labels[:length]
-        return token_ids, labels
+        return Sample(token_ids, labels)
 
     def _check_vocabulary(self, token_ids: np.ndarray, urls: Sequence[str]) -> None:
         if token_ids.min() >= 0 and token_ids.max() < self.vocab_size:
@@ -108,11 +124,11 @@ class Collator:
             f"{self.vocab_size:,} token ids. Check data.tokenizer and model.vocab_size."
         )
 
-    def _document_ids(self, input_ids: np.ndarray) -> np.ndarray:
-        """Number the documents within each sequence, and return each token's number."""
+    def _delimited_starts(self, input_ids: np.ndarray) -> np.ndarray:
+        """Return whether each token starts a document, going by the EOS or BOS token."""
         if self.eos_id is None:
-            return np.cumsum(input_ids == self.bos_id, axis=1)
-        # An EOS token belongs to the document that it ends, so the number goes up one position later.
-        document_ids = np.zeros_like(input_ids)
-        document_ids[:, 1:] = np.cumsum(input_ids[:, :-1] == self.eos_id, axis=1)
-        return document_ids
+            return input_ids == self.bos_id
+        # An EOS token belongs to the document that it ends, so the next one starts one position later.
+        starts_document = np.zeros(input_ids.shape, bool)
+        starts_document[:, 1:] = input_ids[:, :-1] == self.eos_id
+        return starts_document

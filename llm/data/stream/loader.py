@@ -14,8 +14,8 @@ from llm.batch import Batch
 from llm.config.data import DataConfig
 from llm.data.stream.collator import Collator
 from llm.data.stream.order import SourceOrder, interleave_sources
+from llm.data.stream.sample import Sample
 from llm.data.stream.sequences import SequenceDataset
-from llm.data.stream.shards import Sample
 from llm.errors import UserError
 from llm.schedule import Schedule, Stage
 from llm.seeds import derive_seed

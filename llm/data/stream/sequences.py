@@ -3,7 +3,8 @@
 import numpy as np
 
 from llm.data.dataset import Split
-from llm.data.stream.shards import Sample, ShardReader
+from llm.data.stream.sample import Sample
+from llm.data.stream.shards import ShardReader
 from llm.errors import UserError
 
 
@@ -43,7 +44,8 @@ class SequenceDataset:
     def get(self, index: int, window_fraction: float = 0.0) -> Sample:
         """Return one sequence. `window_fraction`, in [0, 1), says how far into the row a random window starts."""
         row_index, index_in_row = divmod(index, self.sequences_per_row)
-        token_ids, labels = self.reader.row(self.split, row_index)
+        row = self.reader.row(self.split, row_index)
+        token_ids = row.token_ids
         if len(token_ids) > self.row_length:
             raise UserError(
                 f"{self.split.store.url} has {len(token_ids)} tokens in row {row_index}, and {self.row_length} in its "
@@ -55,7 +57,4 @@ class SequenceDataset:
             start = int(window_fraction * num_possible_starts)
         else:
             start = index_in_row * self.seq_len
-        end = start + self.seq_len
-        if labels is not None:
-            labels = labels[start:end]
-        return Sample(token_ids[start:end], labels)
+        return row.cut(start, start + self.seq_len)

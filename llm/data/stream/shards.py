@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from filelock import FileLock
 from streaming import Stream, StreamingDataset
 from streaming.base.dataset import _ShardState
@@ -19,18 +18,12 @@ from streaming.base.format import reader_from_json
 
 from llm.compat.streaming import streaming_state_in
 from llm.data.dataset import DECODING_ERRORS, REPAIR_ADVICE, Split, as_token_ids, find_shard_problem, read_shard
+from llm.data.stream.sample import Sample, sample_of_examples
 from llm.errors import Corrupt, UserError
 from llm.parallel.ranks import Ranks
 from llm.stores import cache_root, retry
 from llm.stores.base import checksum
 from llm.stores.local import atomic_write
-
-
-class Sample(NamedTuple):
-    """The token ids of a stored row or of a sequence, and its labels if any are stored."""
-
-    token_ids: np.ndarray
-    labels: np.ndarray | None
 
 
 def is_read_in_place(split: Split) -> bool:
@@ -168,6 +161,8 @@ class ShardReader:
         dataset, first_sample_id = self._locations[split.store.url]
         try:
             columns = dataset.get_item(first_sample_id + index)
+            if split.description is not None and "example_starts" in columns:
+                return sample_of_examples(columns["tokens"], columns["labels"], columns["example_starts"])
             return Sample(as_token_ids(columns["tokens"]), columns.get("labels"))
         except DECODING_ERRORS as error:
             raise Corrupt(f"Row {index} of {split.store.url} cannot be decoded ({error}). {REPAIR_ADVICE}") from None
