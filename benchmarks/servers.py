@@ -1,29 +1,22 @@
-"""An S3 server on loopback, and a proxy in front of it that injects faults. The tests use them too."""
+"""Object stores on loopback, for the benchmarks and the tests. `Gate` is a proxy that injects faults."""
 
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.gate import CREDENTIALS, Gate
 from dalsegno.launch.launcher import free_port
 
+__all__ = ["BUCKET", "CREDENTIALS", "Gate", "s3_client", "s3_server"]
+
 BUCKET = "bucket"
-CREDENTIALS = {
-    "AWS_ACCESS_KEY_ID": "dummy",
-    "AWS_SECRET_ACCESS_KEY": "dummy",
-    "AWS_REGION": "us-east-1",
-    "AWS_EC2_METADATA_DISABLED": "true",
-}
-_BUFFER_SIZE = 2**16
-_REQUEST_STARTS = (b"GET /", b"PUT /", b"POST /", b"HEAD /", b"DELETE /")
 
 
 def s3_client(port: int) -> Any:
@@ -106,65 +99,3 @@ def _seaweedfs_command(program: str, folder: Path, s3_port: int) -> list[str]:
     for service in ("master", "volume", "filer"):
         command += [f"-{service}.port={free_port()}", f"-{service}.port.grpc={free_port()}"]
     return command
-
-
-class Gate:
-    """A TCP proxy in front of the server on the port `target`. Clients reach it through `environment`.
-
-    Set `fault` to "down" to have it drop connections, or to an HTTP status to have it answer with that.
-    """
-
-    def __init__(self, target: int) -> None:
-        self.target = target
-        self.fault: str | int | None = None
-        self.only = ""  # the fault applies to requests whose first line contains this text
-        self.requests: list[str] = []  # such as "PUT /bucket/key"
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        _, port = self._listener.getsockname()
-        self.environment = CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
-        threading.Thread(target=self._accept_connections, daemon=True).start()
-
-    def close(self) -> None:
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept_connections(self) -> None:
-        with contextlib.suppress(OSError):  # the listener was closed
-            while True:
-                client, _ = self._listener.accept()
-                threading.Thread(target=self._serve, args=(client,), daemon=True).start()
-
-    def _serve(self, client: socket.socket) -> None:
-        with contextlib.suppress(OSError), client, socket.create_connection(("127.0.0.1", self.target)) as server:
-            for connection in (client, server):
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=_forward_responses, args=(server, client), daemon=True).start()
-            self._forward_requests(client, server)
-            server.shutdown(socket.SHUT_RDWR)
-
-    def _forward_requests(self, client: socket.socket, server: socket.socket) -> None:
-        """Pass the client's bytes on, until it closes the connection or a fault applies."""
-        request_line = ""
-        while data := client.recv(_BUFFER_SIZE):
-            if data.startswith(_REQUEST_STARTS):
-                request_line = data[: data.find(b" HTTP/")].decode()
-                self.requests.append(request_line)
-            fault = self.fault  # read once, because another thread sets it
-            if fault and self.only in request_line:
-                if fault != "down":
-                    _answer_with_status(client, fault)
-                return
-            server.sendall(data)
-
-
-def _answer_with_status(client: socket.socket, status: str | int) -> None:
-    client.sendall(f"HTTP/1.1 {status} Fault\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode())
-    while client.recv(_BUFFER_SIZE):  # closing with a request unread would reset the connection
-        pass
-
-
-def _forward_responses(server: socket.socket, client: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        while data := server.recv(_BUFFER_SIZE):
-            client.sendall(data)
-        client.shutdown(socket.SHUT_RDWR)

@@ -20,6 +20,13 @@ class UserError(RunError):
     exit_code = EXIT_REFUSED
 
 
+class AccessDenied(UserError):
+    """A store refused a request for lack of a right (HTTP 403).
+
+    S3 answers so for a missing key too, if the credentials may not list the bucket.
+    """
+
+
 class Unavailable(RunError):
     """Something outside the job did not answer. The same command may work later."""
 

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from obstore import exceptions
 
-from llm.errors import Unavailable, UserError
+from llm.errors import AccessDenied, Unavailable, UserError
 from llm.stores.base import Entry, Store
 from llm.stores.clients import connect
 from llm.stores.local import atomic_write
@@ -52,7 +52,8 @@ class RemoteStore(Store):
             if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
                 raise FileNotFoundError(errno.ENOENT, "No such file", f"{self.url}/{key}") from None
             if _is_refusal(error):
-                raise UserError(
+                refusal = AccessDenied if isinstance(error, exceptions.PermissionDeniedError) else UserError
+                raise refusal(
                     f"{self.url} refused the request ({_summarize(error)}). "
                     "Check the credentials, their rights, and the region."
                 ) from None
