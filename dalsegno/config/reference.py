@@ -49,6 +49,8 @@ def _inner_sections(path: str, kinds: list[SectionClass]) -> Iterator[tuple[str,
         inner_path = f"{path}.{key}".lstrip(".")
         if typing.get_origin(field.annotation) is dict:
             inner_path += ".<name>"
+        elif key == "stages":
+            inner_path += ".<index>"
         inner_kinds = sections_in(field.annotation)
         for kind in inner_kinds:
             yield inner_path, kind

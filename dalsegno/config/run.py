@@ -1,5 +1,7 @@
 """The top level of a run's config, and the checks that span several of its sections."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
@@ -13,8 +15,9 @@ from llm.config.model import ModelConfig
 from llm.config.objective import NextTokenConfig, ObjectiveConfig
 from llm.config.optim import AdamWConfig, DecayConfig, OptimizerConfig, SchedulerConfig
 from llm.config.parallel import ParallelConfig
+from llm.config.stages import StageConfig
 from llm.config.tasks import TaskConfig
-from llm.schedule import Schedule, Stage
+from llm.schedule import Schedule, Stage, StepSize, build_schedule
 
 SELECTIVE_BREAKS = (
     "selective cannot be compiled with MegaBlocks, or with experts under expert or tensor parallelism. "
@@ -38,8 +41,11 @@ class RunConfig(Section):
     device_train_microbatch_size: PositiveInt | Literal["auto"] | None = None
     """Sequences in one forward pass; by default a rank's whole share, and with `auto` the most that fit.
 
-    The gradient does not depend on it.
+    The gradient does not depend on it. A stage with longer sequences takes as many fewer, so that the tokens stay the
+    same.
     """
+    stages: tuple[StageConfig, ...] = ()
+    """The [stages](stages.md) of the run, in order. Each may change the mixture, the batch, the length and RoPE."""
 
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` takes a GPU if there is one."""
@@ -145,11 +151,15 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
-        raise_conflicts(self._top_level_conflicts() | self._model_conflicts() | self._parallelism_conflicts())
+        conflicts = self._top_level_conflicts() | self._model_conflicts() | self._parallelism_conflicts()
+        raise_conflicts(conflicts | self._stage_conflicts())
         # Times in tokens and epochs have to wait for the data. Those in batches can be checked now.
-        spans = [self.scheduler.t_warmup, getattr(self.scheduler, "t_decay", "0ba")]
-        if self.max_duration.endswith("ba") and all(span.endswith(("ba", "dur")) for span in spans):
-            self.phases(self.build_schedule(tokens_per_step=1, steps_per_epoch=1))
+        durations = [stage.duration for stage in self.stages if stage.duration]
+        if all(duration.endswith("ba") for duration in [self.max_duration, *durations]):
+            schedule = self.build_schedule([StepSize(1, 1)] * len(self.resolved_stages))
+            spans = [self.scheduler.t_warmup, getattr(self.scheduler, "t_decay", "0ba")]
+            if all(span.endswith(("ba", "dur")) for span in spans):
+                self.phases(schedule)
         return self
 
     def _top_level_conflicts(self) -> dict[str, str]:
@@ -182,7 +192,30 @@ class RunConfig(Section):
         if self.objective.name == "multi_token" and self.objective.heads > model.n_layers:
             conflicts["objective.heads"] = f"each takes one of the {model.n_layers} layers"
         tensor_degree = self.parallelism.tensor_degree
-        return conflicts | model.run_conflicts(self.max_seq_len, self.data.document_masking, tensor_degree)
+        return conflicts | model.run_conflicts(self.longest_seq_len, self.data.document_masking, tensor_degree)
+
+    def _stage_conflicts(self) -> dict[str, str]:
+        """Where a stage does not fit the other stages, the data or the model."""
+        conflicts = {}
+        sources = list(self.data.named_sources)
+        names = [stage.name for stage in self.stages]
+        for index, stage in enumerate(self.stages):
+            key = f"stages.{index}"
+            if stage.name in names[:index]:
+                conflicts[f"{key}.name"] = f"an earlier stage is also called {stage.name}"
+            if stage.duration is None and index < len(self.stages) - 1:
+                conflicts[f"{key}.duration"] = "is required in every stage but the last"
+            for name in stage.weights or {}:
+                if name not in sources:
+                    conflicts[f"{key}.weights.{name}"] = f"is not one of the sources: {', '.join(sources)}"
+            if stage.weights is not None and not any(stage.weights.values()):
+                conflicts[f"{key}.weights"] = "must give at least one source a weight above 0"
+            if stage.rope_theta is not None and self.model.positions != "rope":
+                conflicts[f"{key}.rope_theta"] = f"has no effect, since model.positions is {self.model.positions}"
+        first_stage_has_weights = bool(self.stages) and self.stages[0].weights is not None
+        if not first_stage_has_weights and not self.first_stage.mixture:
+            conflicts["data.sources"] = "at least one source needs a weight above 0"
+        return conflicts
 
     def _parallelism_conflicts(self) -> dict[str, str]:
         """Where the layout does not fit the model or the kernels, whatever the number of ranks."""
@@ -208,18 +241,45 @@ class RunConfig(Section):
         return exchanges_tokens or self.model.moe.backend == "megablocks"
 
     @property
-    def first_stage(self) -> Stage:
-        weights = {name: source.weight for name, source in self.data.named_sources.items()}
-        return Stage(self.global_train_batch_size, self.max_seq_len, weights)
+    def resolved_stages(self) -> list[Stage]:
+        """The stages with all their settings, inherited ones too. A config without `stages` has one, called `main`.
 
-    def build_schedule(self, tokens_per_step: float, steps_per_epoch: float) -> Schedule:
-        """The run's schedule, given the two figures that depend on the data."""
-        return Schedule(self.first_stage, self.max_duration, tokens_per_step, steps_per_epoch)
+        Their `start_step` depends on the data, so only a schedule's stages have it.
+        """
+        weights = {name: source.weight for name, source in self.data.named_sources.items()}
+        stage = Stage(self.global_train_batch_size, self.max_seq_len, weights, rope_theta=self.model.rope_theta)
+        stages = []
+        for config in self.stages:
+            if config.weights is not None:
+                weights = {name: config.weights.get(name, 0.0) for name in weights}
+            stage = dataclasses.replace(
+                stage,
+                name=config.name,
+                duration=config.duration,
+                weights=weights,
+                global_batch_size=config.global_train_batch_size or stage.global_batch_size,
+                seq_len=config.max_seq_len or stage.seq_len,
+                rope_theta=config.rope_theta or stage.rope_theta,
+            )
+            stages.append(stage)
+        return stages or [stage]
+
+    @property
+    def first_stage(self) -> Stage:
+        return self.resolved_stages[0]
+
+    @property
+    def longest_seq_len(self) -> int:
+        return max(stage.seq_len for stage in self.resolved_stages)
+
+    def build_schedule(self, step_sizes: Sequence[StepSize], fixed_lengths: Sequence[int] = ()) -> Schedule:
+        """The run's schedule, given how much data a step takes in each of `resolved_stages`."""
+        return build_schedule(self.resolved_stages, step_sizes, self.max_duration, fixed_lengths)
 
     def phases(self, schedule: Schedule) -> tuple[int, int]:
         """The steps of the warm-up, and those of the final decay where the schedule has one."""
         warmup = schedule.to_steps(self.scheduler.t_warmup)
-        decay = schedule.to_steps(getattr(self.scheduler, "t_decay", "0ba"))
+        decay = schedule.to_final_steps(getattr(self.scheduler, "t_decay", "0ba"))
         conflicts = {}
         if warmup >= schedule.total_steps and warmup != 1:
             conflicts["scheduler.t_warmup"] = f"takes {warmup} steps, and the run has {schedule.total_steps} steps"
@@ -234,9 +294,12 @@ class RunConfig(Section):
         data_parallel_size = replicas * shards
         ranks_per_replica = shards * self.parallelism.tensor_degree
         conflicts = {}
-        if self.global_train_batch_size % data_parallel_size != 0:
-            reason = f"{self.global_train_batch_size} sequences do not divide among {data_parallel_size} ranks"
-            conflicts["global_train_batch_size"] = reason
+        key = "global_train_batch_size"
+        for index, stage in enumerate(self.resolved_stages):
+            if self.stages and self.stages[index].global_train_batch_size:
+                key = f"stages.{index}.global_train_batch_size"
+            if stage.global_batch_size % data_parallel_size != 0:
+                conflicts[key] = f"{stage.global_batch_size} sequences do not divide among {data_parallel_size} ranks"
         if self.model.moe and self.parallelism.expert_degree > 1:
             total_width = self.model.moe.num_experts * self.model.expert_size
             if total_width % ranks_per_replica != 0:

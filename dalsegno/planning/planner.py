@@ -16,6 +16,7 @@ from llm.errors import UserError
 from llm.model.build import check_sublayers
 from llm.model.causality import check_causality
 from llm.parallel.tensor import check_tensor_parallel
+from llm.schedule import StepSize
 
 
 def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
@@ -36,7 +37,9 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
     steps_per_epoch = 1.0  # matters only to a duration in epochs
     if config.max_duration.endswith("ep"):
         steps_per_epoch = _tokens_per_epoch(config.data) / tokens_per_step
-    steps = config.build_schedule(tokens_per_step, steps_per_epoch).total_steps
+    steps = config.build_schedule(
+        [StepSize(tokens_per_step, steps_per_epoch)] * len(config.resolved_stages)
+    ).total_steps
     flops = net.flops_per_token() * steps * tokens_per_step
     seconds = flops / (mfu * cluster.flops * cluster.count)
 

@@ -96,11 +96,11 @@ def build_setup(config: RunConfig) -> Setup:
     config = config.model_copy(update={"model": with_vocab_size(config.model, sources.tokenizer)})
     datasets = open_datasets(config.data, sources, stage.seq_len, store_timeout, ranks)
 
-    step_size = measure_steps(datasets.train, stage)
-    schedule = config.build_schedule(step_size.tokens_per_step, step_size.steps_per_epoch)
+    step_sizes = [measure_steps(datasets.train, stage) for stage in config.resolved_stages]
     with conflicts_as_user_error():
+        schedule = config.build_schedule(step_sizes)
         config.phases(schedule)  # checks that the warm-up and the decay fit into the run
-    eval_interval = None if config.eval_interval is None else schedule.to_steps(config.eval_interval)
+    eval_interval = None if config.eval_interval is None else schedule.every(config.eval_interval)
 
     objective = build_objective(config.objective, config.model, config.seed)
     check_sublayers(config.model, objective.head_spec.causal, config.data.document_masking)

@@ -73,7 +73,7 @@ def _describe_layout(setup: Setup) -> str:
 
 
 def _describe_duration(schedule: Schedule, net: Transformer) -> str:
-    tokens = schedule.total_steps * schedule.tokens_per_step
+    tokens = schedule.tokens_at(schedule.total_steps)
     tokens_per_parameter = tokens / net.active_parameter_count()
     return f"{schedule.total_steps:,} steps, {tokens:,.0f} tokens ({tokens_per_parameter:.1f} per parameter)"
 

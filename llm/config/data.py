@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from llm.config.base import Bytes, Name, Probability, Section, raise_conflicts
 
@@ -59,8 +59,11 @@ class SourceConfig(Section):
 
     path: str
     """Prepared or raw data, local or remote."""
-    weight: PositiveFloat | None = None
-    """Its share of the real tokens, relative to the others'. Without weights, each source counts by its size."""
+    weight: NonNegativeFloat | None = None
+    """Its share of the real tokens, relative to the others'. Without weights, each source counts by its size.
+
+    With 0, the source is not read until a [stage](stages.md) gives it a weight.
+    """
     prepare: PrepareConfig | None = None
     """For a raw source, the settings that differ from `data.prepare`."""
 
@@ -135,9 +138,9 @@ class DataConfig(Section):
         conflicts = {}
         if bool(self.path) == bool(self.sources):
             conflicts["path"] = "give either path or sources (null clears one)"
-        has_weight = [source.weight is not None for source in self.sources.values()]
+        has_weight = [source.weight is not None for source in self.sources.values() if source.weight != 0]
         if any(has_weight) and not all(has_weight):
-            conflicts["sources"] = "give every source a weight, or none"
+            conflicts["sources"] = "give every source a weight, or none (but for 0)"
         if self.target_mask_left is not None and self.target_mask_left == self.target_mask_individual:
             conflicts["target_mask_individual"] = "must differ from target_mask_left"
         if self.squash_mask_left and None in (self.target_mask_left, self.target_mask_individual):

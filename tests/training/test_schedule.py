@@ -10,7 +10,7 @@ from dalsegno.training.loaders import build_loaders, open_datasets
 from llm.config.data import DataConfig
 from llm.data.prepare.sources import find_sources
 from llm.parallel.ranks import Ranks
-from llm.schedule import EvalSchedule, Schedule, Stage
+from llm.schedule import EvalSchedule, Period, Schedule, Stage, StepSize, build_schedule
 
 STAGE = Stage(global_batch_size=2, seq_len=16, weights={"main": None})
 
@@ -19,10 +19,10 @@ STAGE = Stage(global_batch_size=2, seq_len=16, weights={"main": None})
     ("time", "steps"), [("7ba", 7), ("490tok", 10), ("491tok", 11), ("2ep", 5), ("0.25dur", 25), ("0ba", 0)]
 )
 def test_times_are_rounded_up_to_steps(time, steps):
-    assert Schedule(STAGE, "40ep", tokens_per_step=49, steps_per_epoch=2.5).to_steps(time) == steps
+    assert build_schedule([STAGE], [StepSize(49, 2.5)], "40ep").to_steps(time) == steps
 
 
-@pytest.mark.parametrize(("first", "interval", "steps"), [(False, 3, [3, 6, 7]), (True, None, [0])])
+@pytest.mark.parametrize(("first", "interval", "steps"), [(False, Period.of_steps(3), [3, 6, 7]), (True, None, [0])])
 def test_the_steps_that_are_evaluated(first, interval, steps):
     assert list(filter(EvalSchedule(first, interval, total_steps=7).is_due, range(8))) == steps
 
@@ -40,7 +40,7 @@ def test_the_loader_asks_the_schedule_for_each_step_also_after_a_seek(dataset):
         config,
         sources,
         open_datasets(config, sources, STAGE.seq_len, 10.0, ranks),
-        GrowingBatch(STAGE, "9ba", 1, 1),
+        GrowingBatch((STAGE,), (StepSize(1, 1),), "9ba", 9),
         SimpleNamespace(prepare=lambda batch: batch),
         SimpleNamespace(dp_rank=0, dp_size=1, device=torch.device("cpu")),
         vocab_size=sources.tokenizer.vocab_size,

@@ -17,7 +17,7 @@ from llm.data.stream.order import SourceOrder, interleave_sources
 from llm.data.stream.sample import Sample
 from llm.data.stream.sequences import SequenceDataset
 from llm.errors import UserError
-from llm.schedule import Schedule, Stage
+from llm.schedule import Schedule, Stage, StepSize
 from llm.seeds import derive_seed
 
 T = TypeVar("T")
@@ -201,13 +201,6 @@ def sequence_shares(sources: Mapping[str, SequenceDataset], weights: Mapping[str
 def mean_sequence_length(sources: Mapping[str, SequenceDataset], shares: Mapping[str, float]) -> float:
     """The mean number of tokens in a sequence of the mixture, without padding."""
     return sum(shares[name] * source.num_tokens / source.num_sequences for name, source in sources.items())
-
-
-class StepSize(NamedTuple):
-    """How much of the data a step takes, which the schedule needs to convert tokens and epochs to steps."""
-
-    tokens_per_step: float
-    steps_per_epoch: float
 
 
 def measure_steps(sources: Mapping[str, SequenceDataset], stage: Stage) -> StepSize:
