@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from llm.config.base import Duration, Interval, Name, SaveInterval, Section, WallTime, raise_conflicts
 from llm.config.callbacks import CallbacksConfig
@@ -148,6 +148,14 @@ class RunConfig(Section):
                 name = "custom"
             values[key] = {"name": name, **section}
         return values
+
+    @field_validator("model")
+    @classmethod
+    def _fill_original_seq_len(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
+        """Once it is filled in, the original length of a RoPE scaling does not move with `max_seq_len`."""
+        if "max_seq_len" not in info.data:  # it is invalid, and is reported by itself
+            return model
+        return model.with_original_seq_len(info.data["max_seq_len"])
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:

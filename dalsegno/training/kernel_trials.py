@@ -107,7 +107,9 @@ def race_attention(workload: KernelWorkload, kind: str, names: Sequence[str]) ->
         spec = MaskSpec(causal, window, x_documents, None, _DOCUMENTS_PER_SEQUENCE)
         mask = build_mask(model, tokens, 0, spec, kernel, training=True)
         positions = token_positions(tokens, 0, x_documents)
-        rope = rope_tables(positions, model.head_size, model.rope_theta) if model.positions == "rope" else None
+        rope = None
+        if model.positions == "rope":
+            rope = rope_tables(positions, model.rope_channels, model.rope_theta, model.rope_scaling)
         return Context({kind: mask}, rope)
 
     def run(kernel: str) -> list[Tensor]:

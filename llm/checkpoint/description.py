@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
 from llm.config.base import Section
 from llm.config.custom import CustomConfig, class_name_of
@@ -28,10 +28,18 @@ _MASK_KEYS = ("document_masking", "random_window", "target_mask_left", "target_m
 class ModelDescription(Section):
     """The settings needed to rebuild a model from its weights and to score it as it was trained."""
 
-    model: ModelConfig
     max_seq_len: PositiveInt
+    model: ModelConfig
     objective: ObjectiveConfig = NextTokenConfig()
     masks: dict[str, Any] = Field(default_factory=dict)  # the keys of `data` that decide a sequence's loss
+
+    @field_validator("model")
+    @classmethod
+    def _fill_original_seq_len(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
+        """Once it is filled in, the original length of a RoPE scaling does not move with `max_seq_len`."""
+        if "max_seq_len" not in info.data:  # it is invalid, and is reported by itself
+            return model
+        return model.with_original_seq_len(info.data["max_seq_len"])
 
     @field_validator("masks")
     @classmethod
@@ -87,9 +95,12 @@ def _effective_settings(model: ModelConfig) -> dict[str, Any]:
     """The model's settings with defaults resolved, less those that do not affect its output."""
     dumped = model.model_dump() | layers_by_class_name(model)
     mixers = [dumped["mixers"][layer % len(model.mixers)] for layer in range(model.n_layers)]
-    feed_forward = dumped.pop("feed_forward")  # compared whole, since a name and a target share no key
+    # These are compared whole, since two kinds need not share a key.
+    feed_forward = dumped.pop("feed_forward")
+    rope_scaling = dumped.pop("rope_scaling")
     settings = flatten(dumped) | {
         "feed_forward": feed_forward,
+        "rope_scaling": rope_scaling,
         "n_kv_heads": model.kv_heads,
         "head_dim": model.head_size,
         "ffn_hidden_size": model.ffn_size,

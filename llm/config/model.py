@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from llm.config.base import Probability, Section, raise_conflicts
 from llm.config.custom import CustomConfig, name_or_custom
+from llm.config.rope import BandedScaling, RopeScaling
 
 Activation = Literal["swiglu", "gelu", "gelu_tanh", "relu2"]
 # Each name is that of a file in llm/model/mixers/ or llm/model/feed_forwards/.
@@ -125,6 +126,10 @@ class ModelConfig(Section):
     """The base of RoPE's frequencies."""
     rope_layout: Literal["half", "interleaved"] = "half"
     """Whether RoPE pairs the two halves of a head, or neighbouring channels."""
+    rope_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Partial RoPE: rotate only this leading share of each head's channels. It is `partial_rotary_factor` elsewhere."""
+    rope_scaling: RopeScaling | None = None
+    """Stretch RoPE to a longer context, as in `{name: yarn, factor: 4}`. The kinds are `linear`, `llama3`, `yarn`."""
     alibi_scale: PositiveFloat = 1.0
     """Multiplies ALiBi's slopes."""
     norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
@@ -195,6 +200,32 @@ class ModelConfig(Section):
         prefixes = {"window": "window_", "spectral": "spectral."}
         return [prefix for name, prefix in prefixes.items() if name not in self.mixers]
 
+    def with_rope(self, theta: float, scaling: RopeScaling | None, trained_seq_len: int) -> Self:
+        """This model with another RoPE, after it has been trained on sequences of `trained_seq_len`.
+
+        A scaling that names no original length takes that of the present scaling, or else `trained_seq_len`.
+        """
+        if isinstance(scaling, BandedScaling) and scaling.original_max_seq_len is None:
+            original_length = self.original_seq_len or trained_seq_len
+            scaling = scaling.model_copy(update={"original_max_seq_len": original_length})
+        return self.model_copy(update={"rope_theta": theta, "rope_scaling": scaling})
+
+    def with_original_seq_len(self, default: int) -> Self:
+        """This model, with `default` as the original length of its RoPE scaling if that names none."""
+        return self.with_rope(self.rope_theta, self.rope_scaling, default)
+
+    @property
+    def original_seq_len(self) -> int | None:
+        """The sequence length that the RoPE scaling starts from, if it has one."""
+        if isinstance(self.rope_scaling, BandedScaling):
+            return self.rope_scaling.original_max_seq_len
+        return None
+
+    @property
+    def weights_fix_seq_len(self) -> bool:
+        """Whether a stored tensor has a row for each position, so that the sequence length cannot change."""
+        return self.positions == "learned" or "spectral" in self.mixers
+
     def run_conflicts(self, max_seq_len: int, document_masking: bool, tensor_degree: int) -> dict[str, str]:
         """Where the layers do not fit the rest of a run, by full key, as far as that is known without torch.
 
@@ -236,6 +267,11 @@ class ModelConfig(Section):
         return self.head_dim or self.d_model // self.n_heads
 
     @property
+    def rope_channels(self) -> int:
+        """How many of a head's channels RoPE rotates. It is rounded down, as in transformers."""
+        return int(self.head_size * self.rope_fraction)
+
+    @property
     def ffn_size(self) -> int:
         """The hidden width of a dense feed-forward layer."""
         if self.ffn_hidden_size:
@@ -256,11 +292,23 @@ class ModelConfig(Section):
             conflicts["feed_forward"] = "has no effect, since every block has experts; set moe.every or moe.layers"
         if self.head_dim is None and self.d_model % self.n_heads != 0:
             conflicts["n_heads"] = f"{self.n_heads} does not divide d_model ({self.d_model})"
-        elif self.positions == "rope" and self.head_size % 2 != 0:
-            conflicts["head_dim"] = f"RoPE cannot pair up {self.head_size} channels"
+        else:
+            conflicts |= self._rope_conflicts()
         if self.n_heads % self.kv_heads != 0:
             conflicts["n_kv_heads"] = f"must divide n_heads ({self.n_heads})"
         if self.tie_embeddings and self.init.output_std:
             conflicts["init.output_std"] = "has no effect, since tie_embeddings uses the embedding as the output matrix"
         raise_conflicts(conflicts)
         return self
+
+    def _rope_conflicts(self) -> dict[str, str]:
+        if self.positions != "rope":
+            keys = [key for key in ("rope_fraction", "rope_scaling") if not self.is_default(key)]
+            return dict.fromkeys(keys, f"has no effect, since positions is {self.positions}")
+        conflicts = {}
+        if self.rope_channels % 2 != 0 or self.rope_channels == 0:
+            key = "head_dim" if self.rope_fraction == 1 else "rope_fraction"
+            conflicts[key] = f"RoPE cannot pair up {self.rope_channels} channels"
+        if self.rope_scaling and self.rope_scaling.name == "yarn" and self.rope_theta <= 1:
+            conflicts["rope_theta"] = "must be more than 1 for YaRN"
+        return conflicts

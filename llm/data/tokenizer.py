@@ -16,6 +16,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from llm.data.byte_level import BYTE_CHARACTERS
 from llm.data.tiktoken_import import from_tiktoken
+from llm.data.tokenizer_extras import DEFAULT_TEMPLATE, TokenizerExtras, token_text
 from llm.data.tokenizer_files import LoadedBackend, download_tokenizer, read_tokenizer
 from llm.errors import Corrupt, UserError
 from llm.stores.base import checksum
@@ -43,6 +44,7 @@ class Tokenizer:
         self.eos_id = eos_id
         self.bos_id = bos_id
         self.leads_with_bos = False  # whether the model was trained on documents that start with the BOS token
+        self.extras = TokenizerExtras()
 
     def __str__(self) -> str:
         return f"{self.name} ({self.vocab_size:,} ids, fingerprint {self.fingerprint[:8]})"
@@ -68,6 +70,38 @@ class Tokenizer:
         """The content of its `tokenizer.json`."""
         return self.backend.to_str().encode()
 
+    @property
+    def chat_template(self) -> str | None:
+        """The Jinja source of the default chat template. `extras.chat_templates` has all of them by name."""
+        return self.extras.chat_templates.get(DEFAULT_TEMPLATE)
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """The text of each named special token, such as `eos_token` and `pad_token`. A chat template may use them."""
+        tokens = dict(self.extras.special_tokens)
+        for key, token_id in (("bos_token", self.bos_id), ("eos_token", self.eos_id)):
+            text = None if token_id is None else self.backend.id_to_token(token_id)
+            if text is not None:
+                tokens[key] = text
+        return tokens
+
+    @property
+    def pad_id(self) -> int | None:
+        pad_token = self.extras.special_tokens.get("pad_token")
+        return None if pad_token is None else self.backend.token_to_id(pad_token)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The token ids that end generation: the EOS token, then any others, such as a chat model's end of turn."""
+        token_ids = dict.fromkeys([self.eos_id, *self.extras.stop_ids])
+        return [token_id for token_id in token_ids if token_id is not None]
+
+    def fill_in_from(self, other: "Tokenizer") -> None:
+        """Take the chat templates, special tokens and stop ids that it lacks from a tokenizer of equal vocabulary."""
+        self.extras = self.extras.filled_in_from(other.extras)
+        if other.chat_template is not None and other.eos_id not in (None, *self.stop_ids):  # it may end a turn
+            self.extras = self.extras.filled_in_from(TokenizerExtras(stop_ids=other.stop_ids))
+
     def describe(self) -> dict[str, Any]:
         """Return what data sets, checkpoints and exports record beside `serialized`."""
         description = {
@@ -79,7 +113,7 @@ class Tokenizer:
         }
         if self.leads_with_bos:
             description["leads_with_bos"] = True
-        return description
+        return description | self.extras.describe()
 
     @classmethod
     def restore(cls, serialized: bytes, description: dict[str, Any]) -> "Tokenizer":
@@ -87,6 +121,7 @@ class Tokenizer:
         try:
             backend = tokenizers.Tokenizer.from_buffer(serialized)
             tokenizer = cls(backend, description["name"], description["eos_id"], description["bos_id"])
+            tokenizer.extras = TokenizerExtras.restore(description)
         except (ValueError, KeyError, TypeError) as error:
             raise Corrupt(f"The stored tokenizer cannot be read ({error}). Restore it from a copy.") from None
         tokenizer.leads_with_bos = description.get("leads_with_bos", False)
@@ -158,7 +193,12 @@ def load_tokenizer(name: str, eos_token: str | None = None) -> Tokenizer:
     if eos_id is None:
         eos_id = _usual_eos_id(backend)
     bos_id = _configured_token_id(backend, settings, "bos_token")
-    return Tokenizer(backend, name, eos_id, bos_id)
+    tokenizer = Tokenizer(backend, name, eos_id, bos_id)
+    try:
+        tokenizer.extras = TokenizerExtras.from_settings(settings, backend, eos_id)
+    except (KeyError, TypeError) as error:
+        raise UserError(f"The special tokens or the chat template of {name} cannot be read: {error!r}.") from None
+    return tokenizer
 
 
 def train_tokenizer(name: str, texts: Iterable[str]) -> Tokenizer:
@@ -201,8 +241,7 @@ def _configured_token_id(backend: tokenizers.Tokenizer, settings: dict[str, Any]
     """Look up `eos_token` or `bos_token`. Hugging Face's files give a string, an object, an id or a list of ids."""
     token = settings.get(key)
     if token:
-        text = token["content"] if isinstance(token, dict) else token
-        return backend.token_to_id(text)
+        return backend.token_to_id(token_text(token))
     token_id = settings.get(f"{key}_id")
     return token_id[0] if isinstance(token_id, list) else token_id
 

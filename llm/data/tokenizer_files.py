@@ -1,15 +1,21 @@
 """Downloads and reads a tokenizer's files, in Hugging Face's layout or a prepared data set's."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
 
+from llm.data.tokenizer_extras import DEFAULT_TEMPLATE, TokenizerExtras
 from llm.errors import UserError
 
-_SETTINGS_FILES = ("config.json", "special_tokens_map.json", "tokenizer_config.json", "dataset.json")  # later ones win
-_SLOW_TOKENIZER_FILES = ["*token*", "*vocab*", "merges.txt", "*.model", "config.json"]
+TEMPLATE_FILE = "chat_template.jinja"
+TEMPLATE_FOLDER = "additional_chat_templates"  # holds NAME.jinja for each template but the default
+GENERATION_FILE = "generation_config.json"
+_CONFIG_FILES = ("config.json", "special_tokens_map.json", "tokenizer_config.json")  # later ones win
+SETTINGS_FILES = (*_CONFIG_FILES, GENERATION_FILE, TEMPLATE_FILE)
+_SLOW_TOKENIZER_FILES = ["*token*", "*vocab*", "merges.txt", "*.model", *SETTINGS_FILES, f"{TEMPLATE_FOLDER}/*.jinja"]
 _CODE_AND_PICKLES = ["*.py", "*.pkl", "*.pt", "*.bin"]
 
 
@@ -17,7 +23,7 @@ class LoadedBackend(NamedTuple):
     """A tokenizer, and what the files beside it say of its special tokens."""
 
     backend: tokenizers.Tokenizer
-    settings: dict[str, Any]  # may have `eos_token`, `eos_token_id`, `bos_token` and `bos_token_id`
+    settings: dict[str, Any]  # the keys of Hugging Face's config files, such as `eos_token`, and `stop_ids`
 
 
 def download_tokenizer(repository: str) -> Path:
@@ -43,7 +49,7 @@ def download_tokenizer(repository: str) -> Path:
             )
         # The folder is named for its commit. Asked for a commit, the cache can answer without the network.
         folder = tokenizer_file.parent
-        for file in ("tokenizer_config.json", "config.json"):
+        for file in (*SETTINGS_FILES, *hub_template_files(repository, folder.name)):
             download_if_present(file, revision=folder.name)
         return folder
     except Exception as error:  # The hub's client raises unrelated types for names, permissions and networks.
@@ -52,6 +58,27 @@ def download_tokenizer(repository: str) -> Path:
             f"({type(error).__name__}). "
             "Give a Hugging Face or tiktoken name, a tokenizer.json or its folder, bytes, or train:N."
         ) from None
+
+
+def hub_template_files(repository: str, commit: str) -> list[str]:
+    """List a repository's files of named chat templates. Where the hub gives no listing, those in its cache count."""
+    from huggingface_hub import HfApi, constants, try_to_load_from_cache
+
+    if not constants.HF_HUB_OFFLINE:
+        # The client raises unrelated types for a missing folder, a mirror without listings and a network that is down.
+        with contextlib.suppress(Exception):
+            entries = HfApi().list_repo_tree(repository, TEMPLATE_FOLDER, revision=commit)
+            return [entry.path for entry in entries if is_template_file(entry.path)]
+    cached = try_to_load_from_cache(repository, "tokenizer.json", revision=commit)
+    if not isinstance(cached, str):
+        return []
+    return [f"{TEMPLATE_FOLDER}/{path.name}" for path in Path(cached).parent.glob(f"{TEMPLATE_FOLDER}/*.jinja")]
+
+
+def is_template_file(path: str) -> bool:
+    """Whether this path within a model's folder is that of a named chat template."""
+    folder, _, name = path.partition("/")
+    return folder == TEMPLATE_FOLDER and name.endswith(".jinja") and "/" not in name
 
 
 def read_tokenizer(path: Path) -> LoadedBackend:
@@ -87,18 +114,47 @@ def _convert_slow_tokenizer(folder: Path) -> LoadedBackend:
 
     # Without the argument, transformers asks on the terminal whether to run the folder's own code.
     converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return LoadedBackend(converted.backend_tokenizer, converted.special_tokens_map)
+    return LoadedBackend(converted.backend_tokenizer, _read_settings(folder) | converted.special_tokens_map)
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
+    """Merge what the files beside a tokenizer say of it. A prepared data set's description wins over all."""
     settings: dict[str, Any] = {}
-    for name in _SETTINGS_FILES:
-        path = folder / name
-        if not path.exists():
-            continue
-        file_settings = json.loads(path.read_bytes())
-        if name == "dataset.json":
-            description = file_settings["tokenizer"]
-            file_settings = {"eos_token_id": description["eos_id"], "bos_token_id": description["bos_id"]}
-        settings.update({key: value for key, value in file_settings.items() if value is not None})
+    for name in _CONFIG_FILES:
+        settings.update(_read_json(folder / name))
+
+    # As in transformers, files of templates replace those in tokenizer_config.json.
+    template_files = {path.stem: path for path in sorted(folder.glob(f"{TEMPLATE_FOLDER}/*.jinja"))}
+    if (folder / TEMPLATE_FILE).exists():
+        template_files = {DEFAULT_TEMPLATE: folder / TEMPLATE_FILE} | template_files
+    if template_files:
+        settings["chat_template"] = {name: path.read_text(encoding="utf-8") for name, path in template_files.items()}
+
+    stop_ids = _read_json(folder / GENERATION_FILE).get("eos_token_id", settings.get("eos_token_id", []))
+    settings["stop_ids"] = stop_ids if isinstance(stop_ids, list) else [stop_ids]
+
+    dataset = _read_json(folder / "dataset.json")
+    if dataset:
+        settings.update(_as_settings(dataset["tokenizer"]))
     return settings
+
+
+def _as_settings(description: dict[str, Any]) -> dict[str, Any]:
+    """Translate a tokenizer's stored description to Hugging Face's keys."""
+    extras = TokenizerExtras.restore(description)
+    settings = {
+        "eos_token_id": description["eos_id"],
+        "bos_token_id": description["bos_id"],
+        "chat_template": extras.chat_templates,
+        "additional_special_tokens": extras.additional_special_tokens,
+        "stop_ids": extras.stop_ids,
+        **extras.special_tokens,
+    }
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """The keys of a JSON file that are not null, or none if there is no such file."""
+    if not path.exists():
+        return {}
+    return {key: value for key, value in json.loads(path.read_bytes()).items() if value is not None}

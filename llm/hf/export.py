@@ -11,6 +11,7 @@ from torch import Tensor
 from llm.checkpoint.export import write_weights
 from llm.config.model import ModelConfig
 from llm.data.tokenizer import Tokenizer
+from llm.data.tokenizer_files import GENERATION_FILE
 from llm.errors import RunError
 from llm.hf.family import Family
 from llm.hf.folder import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE
@@ -99,13 +100,21 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, max_seq_len: int) -> No
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    if tokenizer.bos_id is not None:
-        tokenizer_config["bos_token"] = tokenizer.backend.id_to_token(tokenizer.bos_id)
-    if tokenizer.eos_id is not None:
-        tokenizer_config["eos_token"] = tokenizer.backend.id_to_token(tokenizer.eos_id)
+    tokenizer_config.update(tokenizer.special_tokens)
+    if tokenizer.extras.additional_special_tokens:
+        tokenizer_config["additional_special_tokens"] = tokenizer.extras.additional_special_tokens
+    # Every version of transformers reads templates from this file, and a template's name never becomes a path.
+    templates = tokenizer.extras.chat_templates
+    if len(templates) == 1 and tokenizer.chat_template is not None:
+        tokenizer_config["chat_template"] = tokenizer.chat_template
+    elif templates:
+        tokenizer_config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
     store = open_store(folder)
     store.write("tokenizer.json", _tokenizer_json(tokenizer))
     store.write_json("tokenizer_config.json", tokenizer_config)
+    if tokenizer.extras.stop_ids or tokenizer.pad_id is not None:
+        token_ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.stop_ids or None}
+        store.write_json(GENERATION_FILE, token_ids | {"pad_token_id": tokenizer.pad_id})
 
 
 def _tokenizer_json(tokenizer: Tokenizer) -> bytes:

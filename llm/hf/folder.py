@@ -14,6 +14,7 @@ from llm.checkpoint.reader import local_copy
 from llm.checkpoint.stored import FolderModel
 from llm.data.hub import hub_file
 from llm.data.tokenizer import Tokenizer, load_tokenizer
+from llm.data.tokenizer_files import SETTINGS_FILES, TEMPLATE_FOLDER, hub_template_files, is_template_file
 from llm.errors import Corrupt, UserError
 from llm.hf.matching import read_hf_config
 from llm.stores import open_store, retry
@@ -23,7 +24,6 @@ CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_TOKENIZER_CONFIG_FILES = (CONFIG_FILE, "tokenizer_config.json", "special_tokens_map.json")
 _SLOW_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
 _ADVICE_IF_MISSING = {
     CONFIG_FILE: " Check the name.",
@@ -73,7 +73,8 @@ class HuggingFaceModel(FolderModel):
                 has_tokenizer = self._copy_if_present(_SLOW_TOKENIZER_FILES, folder)
             if not has_tokenizer:
                 raise UserError(f"{self.name} has no tokenizer. Save its tokenizer.json beside the weights.")
-            self._copy_if_present(_TOKENIZER_CONFIG_FILES, folder)
+            Path(folder, TEMPLATE_FOLDER).mkdir()
+            self._copy_if_present([*SETTINGS_FILES, *self._template_files()], folder)
             try:
                 tokenizer = load_tokenizer(folder)
             except UserError as error:
@@ -102,6 +103,13 @@ class HuggingFaceModel(FolderModel):
             except FileNotFoundError:
                 raise _MissingFile(f"{self.name} has no {file}.{_ADVICE_IF_MISSING.get(file, '')}") from None
             yield path
+
+    def _template_files(self) -> list[str]:
+        """The model's files of named chat templates."""
+        store = self._store
+        if store is None:
+            return hub_template_files(self._repository, self._revision)
+        return list(filter(is_template_file, retry(lambda: list(store.list(TEMPLATE_FOLDER)), self._store_timeout)))
 
     def _copy_if_present(self, files: Sequence[str], folder: str) -> bool:
         """Copy those of `files` that the model has into a local folder. Returns whether it has any."""

@@ -145,7 +145,7 @@ class Transformer(nn.Module):
         super().__init__()
         if config.vocab_size is None:
             raise ValueError("the model's vocab_size is not set")
-        self.config = config
+        self.config = config.with_original_seq_len(max_seq_len)
         self.max_seq_len = max_seq_len
         self.head_spec = head_spec
         self.vocab_size = config.vocab_size + head_spec.extra_ids
@@ -179,6 +179,24 @@ class Transformer(nn.Module):
         for name, table in tables.items():
             self.add_module(name, table)
         return list(tables)
+
+    def set_context(self, config: ModelConfig, max_seq_len: int) -> None:
+        """Take a new sequence length, and the RoPE of `config`, which must otherwise be the network's own.
+
+        It may be called between two steps of a sharded, compiled network. RoPE's tables and the masks are built in
+        each forward pass and are inputs to the blocks, so no tensor changes and only a new length compiles anew.
+        """
+        updated = self.config.with_rope(config.rope_theta, config.rope_scaling, self.max_seq_len)
+        if config.with_rope(updated.rope_theta, updated.rope_scaling, self.max_seq_len) != updated:
+            raise ValueError("of a built network's config, only rope_theta and rope_scaling can change")
+        if max_seq_len != self.max_seq_len and (self.positions is not None or self.table_names):
+            table = "positions" if self.positions is not None else self.table_names[0]
+            raise UserError(
+                f"max_seq_len cannot change from {self.max_seq_len} to {max_seq_len}, since the model's table of "
+                f"{table} is made for one length."
+            )
+        self.config = updated
+        self.max_seq_len = max_seq_len
 
     @property
     def device(self) -> torch.device:
@@ -285,9 +303,13 @@ class Transformer(nn.Module):
             whole_shape = (batch_size, past_length + seq_len)
             whole_sequence = functools.cache(functools.partial(self._context_without_past, whole_shape))
 
+        rope = None
+        if config.positions == "rope":
+            rope = rope_tables(positions, config.rope_channels, config.rope_theta, config.rope_scaling)
+
         return Context(
             masks=masks,
-            rope=rope_tables(positions, config.head_size, config.rope_theta) if config.positions == "rope" else None,
+            rope=rope,
             tables={name: self.get_submodule(name)() for name in self.table_names},
             positions=positions,
             documents=documents,

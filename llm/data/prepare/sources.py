@@ -137,6 +137,7 @@ class _SourceOpener:
                     f"The tokenizers differ: {first_origin} has {first_tokenizer}, and {origin} has {tokenizer}. "
                     "Prepare all data with one of them."
                 )
+            first_tokenizer.fill_in_from(tokenizer)
         return first_tokenizer
 
     def _first_tokenizer(self) -> Tokenizer | None:
