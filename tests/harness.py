@@ -25,7 +25,14 @@ from llm.stores import open_store
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared/data"
 FORKS = multiprocessing.get_context("forkserver")
-PRELOADED = ["dalsegno.training.loop", "tests.hooks", "tests.harness", "torch._dynamo", "tests.frozen"]
+PRELOADED = [
+    "dalsegno.config.load",
+    "dalsegno.training.loop",
+    "tests.hooks",
+    "tests.harness",
+    "torch._dynamo",
+    "tests.frozen",
+]
 FORKS.set_forkserver_preload(PRELOADED)
 # The config of every test run, before its overrides: a toy model that trains for six steps.
 BASE = {
