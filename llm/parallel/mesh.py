@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from llm.compat.torch import set_process_group_timeout, use_blocking_nccl_calls
 from llm.config.parallel import ParallelConfig
+from llm.parallel.network import choose_gloo_interface
 from llm.parallel.ranks import NO_TIMEOUT, Ranks
 
 
@@ -110,17 +111,21 @@ def init_distributed(config: ParallelConfig, device: torch.device) -> ParallelDi
         os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
         os.environ.setdefault("LOCAL_RANK", "0")
     os.environ.setdefault("NODE_RANK", os.environ.get("GROUP_RANK", "0"))
-    if not dist.is_initialized():
-        _init_process_group(device, world_size)
     ranks_per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+    if not dist.is_initialized():
+        _init_process_group(device, world_size, ranks_per_node)
     dp_replicate, dp_shard = config.degrees(world_size, ranks_per_node)
     return build_meshes(config, device, dp_replicate, dp_shard, Ranks())
 
 
-def _init_process_group(device: torch.device, world_size: int) -> None:
+def _init_process_group(device: torch.device, world_size: int, ranks_per_node: int) -> None:
     options: dict[str, Any] = {"timeout": NO_TIMEOUT}
     if world_size == 1:
         options.update(store=dist.HashStore(), rank=0, world_size=1)
+    elif world_size > ranks_per_node:
+        store, rank, _ = next(dist.rendezvous("env://", timeout=NO_TIMEOUT))
+        choose_gloo_interface(store, rank, world_size)
+        options.update(store=dist.PrefixStore("default_pg", store), rank=rank, world_size=world_size)
     if device.type == "cuda":
         use_blocking_nccl_calls()
         # Without `device_id`, a barrier guesses this rank's GPU, and a wrong guess hangs.
