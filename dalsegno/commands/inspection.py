@@ -9,7 +9,9 @@ from typing import Any
 from llm.checkpoint.reader import Checkpoint, find_checkpoints, list_checkpoints
 from llm.checkpoint.records import RUN_FILE, RUN_VERSION, read_records, read_rollbacks
 from llm.checkpoint.stored import EXPORT_FILE, ExportedModel
-from llm.data.dataset import Split, open_dataset, read_shard, read_tokens
+from llm.data.dataset import Split, open_dataset
+from llm.data.mds_reader import read_row
+from llm.data.shard_files import open_shard
 from llm.errors import Corrupt, UserError, check_version
 from llm.stores import Store, open_store
 
@@ -157,23 +159,29 @@ def _describe_split(split: Split, rows: int) -> Report:
         faults.append(str(error))
 
     first_rows: list[str] = []
-    for entry in split.shards:
+    for shard in split.shards:
         try:
-            shard = read_shard(split.store, entry)
-            for row in range(min(rows - len(first_rows), entry["samples"])):
-                token_ids = read_tokens(split, entry, shard, row).tolist()
+            with open_shard(split.store, shard) as file:
+                num_rows = min(rows - len(first_rows), shard.rows)
+                decoded = [read_row(file.fileno(), shard, row, split.store.url) for row in range(num_rows)]
+            for columns in decoded:
+                token_ids = columns["tokens"].tolist()
                 text = tokenizer.decode(token_ids) if tokenizer else " ".join(map(str, token_ids))
                 first_rows.append(text)
         except Corrupt as error:
             faults.append(str(error))
 
-    has_checksums = all(entry["raw_data"]["hashes"] for entry in split.shards)
+    has_checksums = split.shards.has_checksum.all()
+    try:
+        fingerprint = split.fingerprint
+    except Corrupt:  # a shard that it samples is among the faults
+        fingerprint = "unknown"
     return {
         **_select(split.description or {}, "kind", "documents", "tokens", "seq_len", "dtype"),
         "rows": split.rows,
         "shards": len(split.shards),
         "tokenizer": str(tokenizer or "not recorded"),
-        "fingerprint": split.fingerprint,
+        "fingerprint": fingerprint,
         "verified_by": "checksum" if has_checksums else "size only",
         "faults": faults,
         "first_rows": first_rows,

@@ -9,9 +9,11 @@ from dalsegno.doctor.check import Failure, Skipped
 from llm.checkpoint.lock import FolderLock
 from llm.checkpoint.records import RUN_FILE, RUN_VERSION
 from llm.config.data import PrepareConfig
-from llm.data.dataset import Split, read_shard, read_tokens
+from llm.data.dataset import Split
+from llm.data.mds_reader import read_row
 from llm.data.prepare.inputs import InputNotFound, find_inputs
 from llm.data.prepare.sources import missing_data_message, open_prepared
+from llm.data.shard_files import open_shard
 from llm.data.tokenizer import load_tokenizer
 from llm.errors import UserError, check_version
 from llm.stores import Store, cache_root, open_store
@@ -41,10 +43,10 @@ def check_data(config: RunConfig) -> str:
 def _read_last_shard(split: Split) -> None:
     """Read the tokenizer and the last shard, which is the smallest, and the one that an interrupted copy lacks."""
     split.tokenizer()
-    entry = split.shards[-1]
-    shard = read_shard(split.store, entry)
-    if entry["samples"]:
-        read_tokens(split, entry, shard, 0)
+    shard = split.shards[-1]
+    with open_shard(split.store, shard) as file:
+        if shard.rows:
+            read_row(file.fileno(), shard, 0, split.store.url)
 
 
 def _read_raw_files(path: str, prepare: PrepareConfig, config: RunConfig) -> str:

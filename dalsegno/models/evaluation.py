@@ -99,7 +99,7 @@ def _evaluate_dataset(
     config = DataConfig(path=path, prepare=prepare_config, **model.description.masks)
     sources = _local_result(parallel_dims, lambda: _open_sources(config, seq_len or net.max_seq_len, model))
     (split,) = (sources.validation or sources.train).values()
-    dataset, seq_len = _open_dataset(split, seq_len, net.max_seq_len, config.random_window, parallel_dims)
+    dataset, seq_len = _open_dataset(split, seq_len, net.max_seq_len, config.random_window)
     if limit:
         dataset.num_sequences = min(dataset.num_sequences, limit)
 
@@ -142,13 +142,13 @@ def _open_sources(config: DataConfig, seq_len: int, model: LoadedModel) -> Sourc
 
 
 def _open_dataset(
-    split: Split, seq_len: int | None, max_seq_len: int, random_window: bool, parallel_dims: ParallelDims
+    split: Split, seq_len: int | None, max_seq_len: int, random_window: bool
 ) -> tuple["SequenceDataset", int]:
     """Return the split's sequences and their length: `seq_len`, or by default the stored one up to `max_seq_len`."""
     from llm.data.stream.sequences import SequenceDataset
     from llm.data.stream.shards import ShardReader
 
-    reader = ShardReader([split], None, 0.0, parallel_dims.ranks)
+    reader = ShardReader([split], None, 0.0)
     stored_len = (split.description or {}).get("seq_len")
     if not stored_len:  # another tool's shards do not record it
         stored_len = len(reader.row(split, 0)[0])

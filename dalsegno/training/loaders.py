@@ -81,7 +81,7 @@ def with_vocab_size(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
 def open_datasets(config: DataConfig, sources: Sources, seq_len: int, store_timeout: float, ranks: Ranks) -> Datasets:
     """All of them share one shard reader, and so one `cache_limit`."""
     splits = [*sources.train.values(), *sources.validation.values()]
-    reader = ShardReader(splits, config.cache_limit, store_timeout, ranks)
+    reader = ShardReader(splits, config.cache_limit, store_timeout)
     datasets = Datasets(train={}, validation={})
     for name, split in sources.train.items():
         datasets.train[name] = SequenceDataset(split, reader, seq_len, config.random_window)

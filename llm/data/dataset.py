@@ -1,16 +1,19 @@
 """The stored format of a prepared data set: `train/` and `val/`, each with MDS shards, an index and a description."""
 
 import dataclasses
+import functools
 import json
-import struct
+import logging
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from llm.data.index import HASH_FUNCTIONS, INDEX_FILE, check_index
-from llm.data.mds import MDS_VERSION, decode_tokens, row_bytes
+from llm.data.index import INDEX_FILE, IndexChecksum, ShardIndex, read_index
+from llm.data.mds import MDS_VERSION
+from llm.data.shard_files import REPAIR_ADVICE, read_content_sample
 from llm.data.tokenizer import Tokenizer
-from llm.errors import Corrupt, UserError, check_version
+from llm.errors import AccessDenied, Corrupt, UserError, check_version
 from llm.stores import Store, open_store
 from llm.stores.base import checksum
 
@@ -18,33 +21,72 @@ FORMAT_VERSION = 1
 DESCRIPTION_FILE = "dataset.json"
 TOKENIZER_FILE = "tokenizer.json"
 PROGRESS_FILE = "unfinished.npz"
-REPAIR_ADVICE = "Restore it from a copy, or prepare the data again with --overwrite."
-# What decoding raises where a shard's bytes are not the rows that its index describes.
-DECODING_ERRORS = (ValueError, LookupError, ArithmeticError, TypeError, struct.error)
+
+_NUM_SAMPLED_SHARDS = 16  # for the fingerprint of shards without checksums. Checkpoints depend on this number.
+
+log = logging.getLogger("dalsegno")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Split:
     """One folder of MDS shards, such as a data set's `train/`, with its parsed `index.json` and `dataset.json`."""
 
     store: Store
-    index: dict[str, Any]
+    shards: ShardIndex
     description: dict[str, Any] | None  # None for shards that another tool wrote
-
-    @property
-    def shards(self) -> list[dict[str, Any]]:
-        """Each shard's entry in the index."""
-        return self.index["shards"]
 
     @property
     def rows(self) -> int:
         """The number of rows in all shards."""
-        return sum(shard["samples"] for shard in self.shards)
+        return self.shards.rows
 
     @property
+    def num_shards(self) -> int:
+        return len(self.shards)
+
+    @property
+    def shard_rows(self) -> np.ndarray:
+        """The number of rows in each shard."""
+        return self.shards.shard_rows
+
+    @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the shards' sizes and checksums, which stays the same when the split is copied elsewhere."""
-        return _fingerprint(self.shards)
+        """A hash of the shards' sizes and checksums, which stays the same when the split is copied elsewhere.
+
+        Shards that have no checksums, as is Streaming's default, are told apart by a sample of their content.
+        """
+        return self._compute_fingerprint(self.num_shards)
+
+    def fingerprint_of_first(self, num_shards: int) -> str:
+        """Return the fingerprint that the split had when it held only its first `num_shards` shards."""
+        if not 0 <= num_shards <= self.num_shards:
+            raise ValueError(f"{self.store.url} has {self.num_shards:,} shards, not {num_shards:,}.")
+        if num_shards == self.num_shards:
+            return self.fingerprint
+        return self._compute_fingerprint(num_shards)
+
+    def has_fingerprint(self, fingerprint: str, num_shards: int | None = None) -> bool:
+        """Whether the first `num_shards` shards, by default all, have a fingerprint that a checkpoint stored.
+
+        Release 1 sampled no content, so its checkpoints hold the index's checksum alone.
+        """
+        if num_shards is None:
+            num_shards = self.num_shards
+        if num_shards > self.num_shards:
+            return False
+        return fingerprint == self.shards.checksum(num_shards) or fingerprint == self.fingerprint_of_first(num_shards)
+
+    def _compute_fingerprint(self, num_shards: int) -> str:
+        index_checksum = self.shards.checksum(num_shards)
+        candidates = np.flatnonzero(~self.shards.has_checksum[:num_shards])
+        if len(candidates) == 0:
+            return index_checksum
+        # Evenly spread, with the first and the last.
+        places = np.arange(_NUM_SAMPLED_SHARDS) * (len(candidates) - 1) // (_NUM_SAMPLED_SHARDS - 1)
+        files = [self.shards[number].stored for number in np.unique(candidates[places]).tolist()]
+        with ThreadPoolExecutor(len(files)) as pool:
+            samples = pool.map(functools.partial(read_content_sample, self.store), files)
+            return checksum(index_checksum.encode() + b"".join(samples))
 
     def tokenizer(self) -> Tokenizer | None:
         """Load the tokenizer that is stored with the shards. Another tool's shards have none."""
@@ -69,14 +111,16 @@ class PreparedDataset(NamedTuple):
 def open_dataset(location: str) -> PreparedDataset | None:
     """Open a data set, or a single split as one without validation. Returns None if `location` holds neither."""
     location = location.rstrip("/")
-    single_split = open_split(location)
+    try:
+        single_split = open_split(location)
+    except AccessDenied:
+        return _open_without_listing(location)
     if single_split is not None:
         return PreparedDataset(single_split, val=None)
 
     train = open_split(f"{location}/train")
     if train is not None:
-        val = open_split(f"{location}/val") or open_split(f"{location}/validation")
-        return PreparedDataset(train, val)
+        return PreparedDataset(train, _open_validation_split(location, train))
 
     if any(key.endswith((".mds", PROGRESS_FILE)) for key in open_store(location).list("train")):
         raise UserError(
@@ -86,27 +130,67 @@ def open_dataset(location: str) -> PreparedDataset | None:
     return None
 
 
+def _open_without_listing(location: str) -> PreparedDataset:
+    """Open `train/` after the top-level index was denied, as a missing key is without the right to list."""
+    try:
+        train = open_split(f"{location}/train")
+    except AccessDenied:
+        train = None
+    if train is None:
+        raise AccessDenied(
+            f"{location} refused the requests for {INDEX_FILE} and train/{INDEX_FILE}. Check the path, and that the "
+            "credentials may read it (s3:GetObject). A store also refuses a key that does not exist, unless the "
+            "credentials may list the bucket (s3:ListBucket). Raw files need both rights."
+        )
+    return PreparedDataset(train, _open_validation_split(location, train))
+
+
+def _open_validation_split(location: str, train: Split) -> Split | None:
+    known_splits = (train.description or {}).get("splits")
+    was_denied = False
+    for name in ("val", "validation"):
+        try:
+            split = open_split(f"{location}/{name}")
+        except AccessDenied:
+            if known_splits is not None and name in known_splits:
+                raise
+            was_denied = True
+            continue
+        if split is not None:
+            return split
+    if was_denied and known_splits is None:
+        _warn_of_denied_file(f"{location}/val/{INDEX_FILE}", "The data is taken to have no validation split")
+    return None
+
+
+def _warn_of_denied_file(url: str, consequence: str) -> None:
+    log.warning(f"{url} is missing or may not be read; only the right s3:ListBucket tells which. {consequence}.")
+
+
 def open_split(location: str) -> Split | None:
     """Read and check a split's index and description. Returns None if there is no index."""
     store = open_store(location)
-    index = store.read_json(INDEX_FILE)
-    if index is None:
+    shards = read_index(store)
+    if shards is None:
         return None
-    check_index(store.url, index)
-    description = store.read_json(DESCRIPTION_FILE)
+    try:
+        description = store.read_json(DESCRIPTION_FILE)
+    except AccessDenied:
+        _warn_of_denied_file(f"{store.url}/{DESCRIPTION_FILE}", "The shards are taken to be another tool's")
+        description = None
     if description is not None:
-        _check_description(store.url, description, index["shards"])
-    return Split(store, index, description)
+        _check_description(store.url, description, shards)
+    return Split(store, shards, description)
 
 
-def _check_description(url: str, description: Any, shards: list[dict[str, Any]]) -> None:
+def _check_description(url: str, description: Any, shards: ShardIndex) -> None:
     damaged = Corrupt(f"{url}/{DESCRIPTION_FILE} is damaged. {REPAIR_ADVICE}")
     if not isinstance(description, dict):
         raise damaged
     check_version(f"The data set {url}", description.get("version"), FORMAT_VERSION)
     if not all(key in description for key in ("fingerprint", "tokenizer", "tokenizer_checksum")):
         raise damaged
-    if description["fingerprint"] != _fingerprint(shards):
+    if description["fingerprint"] != shards.checksum(len(shards)):
         raise Corrupt(f"{url}: {INDEX_FILE} and {DESCRIPTION_FILE} are of different data. Prepare it again.")
 
 
@@ -130,62 +214,6 @@ def commit_split(
 
 
 def _fingerprint(shards: list[dict[str, Any]]) -> str:
-    contents = [(shard["samples"], shard["raw_data"]["bytes"], shard["raw_data"]["hashes"]) for shard in shards]
-    return checksum(json.dumps(contents, sort_keys=True).encode())
-
-
-def find_shard_problem(data: bytes, file_entry: dict[str, Any]) -> str | None:
-    """Compare a shard file with its `raw_data` or `zip_data` in the index, and say what is wrong, if anything."""
-    if len(data) != file_entry["bytes"]:
-        return f"has {len(data):,} bytes in place of {file_entry['bytes']:,}"
-    if file_entry["hashes"]:
-        algorithm = max(file_entry["hashes"])  # one is enough, and the fast xxhash family sorts last
-        if HASH_FUNCTIONS[algorithm](data).hexdigest() != file_entry["hashes"][algorithm]:
-            return "does not match its checksum"
-    return None
-
-
-def read_shard(store: Store, entry: dict[str, Any]) -> bytes:
-    """Read the shard that has this entry in the index, check it, and decompress it if need be."""
-    file_entry = entry["zip_data"] or entry["raw_data"]
-    try:
-        with store.open(file_entry["basename"]) as file:
-            data = file.read()
-        problem = find_shard_problem(data, file_entry)
-    except FileNotFoundError:
-        problem = "is missing"
-
-    if problem is None and entry["zip_data"]:
-        from streaming.base.compression import decompress
-
-        try:
-            data = decompress(entry["compression"], data)
-            problem = find_shard_problem(data, entry["raw_data"])
-        except Exception:  # Each codec has an error type of its own.
-            problem = "cannot be decompressed"
-
-    if problem is not None:
-        raise Corrupt(f"The shard {store.url}/{file_entry['basename']} {problem}. {REPAIR_ADVICE}")
-    return data
-
-
-def read_tokens(split: Split, entry: dict[str, Any], shard: bytes, row: int) -> np.ndarray:
-    """Decode the token ids of one row of a shard that `read_shard` returned."""
-    try:
-        data = row_bytes(shard, row)
-        if split.description is not None:
-            return decode_tokens(data, entry)  # without Streaming, which takes seconds to import
-        from streaming.base.format import reader_from_json
-
-        sample = reader_from_json("", None, entry).decode_sample(data)
-        return as_token_ids(sample["tokens"]).ravel()
-    except DECODING_ERRORS:
-        shard_url = f"{split.store.url}/{entry['raw_data']['basename']}"
-        raise Corrupt(f"Row {row} of the shard {shard_url} cannot be decoded. {REPAIR_ADVICE}") from None
-
-
-def as_token_ids(tokens: np.ndarray | bytes) -> np.ndarray:
-    """Return a decoded `tokens` column as an array. Older llm-foundry shards hold the raw bytes of int64s."""
-    if isinstance(tokens, bytes):
-        return np.frombuffer(tokens, np.int64)
-    return tokens
+    index_checksum = IndexChecksum()
+    index_checksum.update([(each["samples"], each["raw_data"]["bytes"], each["raw_data"]["hashes"]) for each in shards])
+    return index_checksum.hexdigest()

@@ -1,4 +1,4 @@
-"""Writes and decodes shards of token ids in Streaming's MDS format.
+"""Writes shards of token ids in Streaming's MDS format. `mds_reader.py` reads them.
 
 Streaming's own writer takes seconds to import and cannot resume. The tests hold this one to the same bytes.
 
@@ -46,26 +46,6 @@ def _cell_header(length: int) -> bytes:
     if length < 2**16:
         return struct.pack("<BH", one_dimension + 1, length)
     return struct.pack("<BI", one_dimension + 2, length)
-
-
-def row_bytes(shard: bytes, row: int) -> bytes:
-    """Cut one encoded row out of a shard."""
-    start, end = struct.unpack_from("<2I", shard, _UINT32_SIZE * (1 + row))
-    return shard[start:end]
-
-
-def decode_tokens(row: bytes, entry: dict[str, Any]) -> np.ndarray:
-    """Decode the `tokens` column of a row that `encode_row` made. `entry` is the shard's entry in the index."""
-    num_columns = len(entry["column_names"])
-    column = entry["column_names"].index("tokens")
-    cell_sizes = struct.unpack_from(f"<{num_columns}I", row)
-    cell_start = _UINT32_SIZE * num_columns + sum(cell_sizes[:column])
-    cell = row[cell_start : cell_start + cell_sizes[column]]
-
-    length_code = cell[0] & 0b11
-    header_size = 1 + 2**length_code
-    dtype = entry["column_encodings"][column].removeprefix("ndarray:")
-    return np.frombuffer(cell[header_size:], dtype)
 
 
 class SplitWriter:

@@ -66,6 +66,12 @@ class Store(ABC):
         """The file's path, or None if the store is remote."""
         return None
 
+    def read_range(self, key: str, start: int, end: int) -> Any:
+        """The bytes from `start` up to `end`, as an object with the buffer protocol."""
+        with self.open(key) as file:
+            file.seek(start)
+            return file.read(end - start)
+
     def read_json(self, key: str) -> Any:
         """The parsed file, or None if there is none."""
         try:

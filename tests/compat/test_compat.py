@@ -4,18 +4,15 @@ import gc
 import hashlib
 import inspect
 import os
-import uuid
 import weakref
 from importlib.metadata import version
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 from llm.compat.composer import forget_closed_trainers
-from llm.compat.streaming import streaming_state_in
 from llm.compat.torch import cpu_sharding_is_broken, keep_compile_cache, skip_ddp_timings
 from llm.config.parallel import ParallelConfig
 from llm.parallel import mesh
@@ -110,19 +107,3 @@ def import_torchao():
 @pytest.mark.skipif(not version("torchao").startswith("0.12."), reason="the patch is for the pinned torchao")
 def test_torchao_installs_a_compiler_pass(tmp_path):
     Launch(tmp_path, import_torchao, ()).expect()
-
-
-@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs /dev/shm")
-def test_streaming_trips_over_a_segment_that_is_still_being_created(tmp_path):
-    from streaming.base.shared import SharedArray
-
-    name = f"dalsegno-test-{uuid.uuid4().hex}"
-    for folder in ("/dev/shm", tmp_path):
-        open(f"{folder}/{name}", "w").close()
-    try:
-        with pytest.raises(ValueError, match="empty file"):
-            SharedArray(1, np.int64, name)
-        with streaming_state_in(tmp_path):
-            assert SharedArray(1, np.int64, name)[0] == 0
-    finally:
-        os.remove(f"/dev/shm/{name}")

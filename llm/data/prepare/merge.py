@@ -89,7 +89,6 @@ def _merged_shards(splits: dict[Part, Split]) -> list[dict[str, Any]]:
     shards = []
     for part, split in splits.items():
         for shard in split.shards:
-            raw_data = dict(shard["raw_data"])
-            raw_data["basename"] = f"{part.folder_name}/{raw_data['basename']}"
-            shards.append(shard | {"raw_data": raw_data})
+            raw = shard.raw._replace(basename=f"{part.folder_name}/{shard.raw.basename}")
+            shards.append(shard._replace(raw=raw).entry())
     return shards

@@ -119,8 +119,8 @@ def _is_up_to_date(store: Store, job: PrepareJob, description: dict[str, Any], f
         if split is None:
             return False
         for shard in split.shards:
-            file = files.get(f"{folder}/{shard['raw_data']['basename']}")
-            if file is None or file.size != shard["raw_data"]["bytes"]:
+            file = files.get(f"{folder}/{shard.raw.basename}")
+            if file is None or file.size != shard.raw.bytes:
                 return False
     return True
 

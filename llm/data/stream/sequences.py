@@ -39,7 +39,7 @@ class SequenceDataset:
     @property
     def shard_sizes(self) -> np.ndarray:
         """The number of sequences in each shard."""
-        return np.array([shard["samples"] * self.sequences_per_row for shard in self.split.shards], np.int64)
+        return self.split.shard_rows * self.sequences_per_row
 
     def get(self, index: int, window_fraction: float = 0.0) -> Sample:
         """Return one sequence. `window_fraction`, in [0, 1), says how far into the row a random window starts."""

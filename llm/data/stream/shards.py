@@ -1,168 +1,166 @@
-"""Reads rows by index through a StreamingDataset, which keeps the shard cache within its limit.
+"""Reads rows by index. A shard is downloaded if need be, and verified, before its first use."""
 
-Streaming only decodes and evicts. Shards are downloaded through our stores, and are checked before their first use.
-"""
-
-import json
-import shutil
-import tempfile
-import uuid
+import functools
+import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from filelock import FileLock
-from streaming import Stream, StreamingDataset
-from streaming.base.dataset import _ShardState
-from streaming.base.format import reader_from_json
+import numpy as np
 
-from llm.compat.streaming import streaming_state_in
-from llm.data.dataset import DECODING_ERRORS, REPAIR_ADVICE, Split, as_token_ids, find_shard_problem, read_shard
+from llm.data.dataset import Split
+from llm.data.index import Shard
+from llm.data.mds_reader import read_row
+from llm.data.shard_files import copy_shard, damaged_shard, find_problem, is_read_in_place, open_shard
+from llm.data.stream.cache import ShardCache
+from llm.data.stream.fetch_queue import FetchQueue
 from llm.data.stream.sample import Sample, sample_of_examples
 from llm.errors import Corrupt, UserError
-from llm.parallel.ranks import Ranks
 from llm.stores import cache_root, retry
 from llm.stores.base import checksum
-from llm.stores.local import atomic_write
+
+FETCH_THREADS = 8
 
 
-def is_read_in_place(split: Split) -> bool:
-    """Whether the shards are local and uncompressed, so that they need no copy in the cache."""
-    is_local = split.store.local_path() is not None
-    is_compressed = any(shard["zip_data"] for shard in split.shards)
-    return is_local and not is_compressed
+class _ShardId(NamedTuple):
+    split: Split
+    number: int
 
 
-class _SplitStream(Stream):
-    """One split as a Streaming `Stream`, with our index and our downloads in place of Streaming's."""
+class _LocalFile(NamedTuple):
+    """The file that a shard's rows are read from."""
 
-    def __init__(self, split: Split, store_timeout: float) -> None:
-        self.stored_split = split  # `Stream.split` is taken: it names a subfolder
-        self.store_timeout = store_timeout
-        self.is_read_in_place = is_read_in_place(split)
-        if self.is_read_in_place:
-            folder = split.store.local_path()
-        else:
-            location = str(split.store.local_path() or split.store.url)
-            folder = cache_root() / "shards" / checksum(json.dumps([location, split.index]).encode())
-        super().__init__(local=str(folder))
-
-    def get_shards(self, world: Any, allow_unsafe_types: bool) -> list[Any]:
-        # The cache holds only decompressed shards, so Streaming is not told of any compression.
-        uncompressed = {"compression": None, "zip_data": None}
-        return [reader_from_json(self.local, None, shard | uncompressed) for shard in self.stored_split.shards]
-
-    def get_index_size(self) -> int:
-        return 0  # the index is not copied into the cache
-
-    def prepare_shard(self, shard: Any) -> int:
-        """Download a shard into the cache, and return its size."""
-        name = shard.raw_data.basename
-        if self.is_read_in_place:
-            raise Corrupt(f"The shard {self.local}/{name} is missing. {REPAIR_ADVICE}")
-        entry = next(entry for entry in self.stored_split.shards if entry["raw_data"]["basename"] == name)
-        try:
-            data = self._download(entry)
-        except Corrupt:
-            data = self._download(entry)  # it may have been damaged on the way
-        with atomic_write(Path(self.local, name)) as file:
-            return file.write(data)
-
-    def _download(self, entry: dict[str, Any]) -> bytes:
-        return retry(lambda: read_shard(self.stored_split.store, entry), self.store_timeout)
-
-
-class _CheckedDataset(StreamingDataset):
-    """A StreamingDataset that verifies each shard before its first use. It is only indexed, never iterated."""
-
-    def __init__(self, splits: Sequence[Split], cache_limit: int | None, store_timeout: float, ranks: Ranks) -> None:
-        shard_entries = [shard for split in splits for shard in split.shards]
-        min_cache_limit = 4 * max(shard["raw_data"]["bytes"] for shard in shard_entries)
-        if cache_limit is not None and cache_limit < min_cache_limit:
-            raise UserError(f"data.cache_limit must hold at least four shards: {min_cache_limit:,} bytes.")
-
-        # The ranks of a node share Streaming's state through memory-mapped files in this folder.
-        job_id = ranks.on_rank_zero(lambda: uuid.uuid4().hex)
-        state_folder = Path(tempfile.gettempdir(), f"dalsegno-{job_id}")
-        state_folder.mkdir(exist_ok=True)
-        with streaming_state_in(state_folder):
-            streams = [_SplitStream(split, store_timeout) for split in splits]
-            super().__init__(streams=streams, cache_limit=cache_limit)
-        # Every rank has mapped the state by now, so nothing needs to be left behind.
-        shutil.rmtree(state_folder, ignore_errors=True)
-
-        self._cache_filelock_path = str(cache_root() / "shards.lock")
-        self._cache_filelock = FileLock(self._cache_filelock_path)
-        self._shard_entries = shard_entries
-        self._verified_shard_ids: set[int] = set()
-
-    def prepare_shard(self, shard_id: int, blocking: bool = True) -> None:
-        try:
-            super().prepare_shard(shard_id, blocking)
-        except BaseException:
-            self._shard_states[shard_id] = _ShardState.REMOTE  # or other readers would wait for it forever
-            raise
-
-    def get_item(self, sample_id: int, retry: int = 100) -> Any:
-        shard_id = int(self.spanner[sample_id][0])
-        if shard_id not in self._verified_shard_ids:
-            self._verify_existing_file(shard_id)
-            self._verified_shard_ids.add(shard_id)
-        return super().get_item(sample_id, retry)
-
-    def _verify_existing_file(self, shard_id: int) -> None:
-        """Check a shard that is on disk already, and so skips the download's check. A bad cached copy is evicted."""
-        stream = self.streams[self.stream_per_shard[shard_id]]
-        file_entry = self._shard_entries[shard_id]["raw_data"]
-        path = Path(stream.local, file_entry["basename"])
-        try:
-            problem = find_shard_problem(path.read_bytes(), file_entry)
-        except FileNotFoundError:
-            problem = "is missing"
-        if problem is None:
-            return
-        if stream.is_read_in_place:
-            raise Corrupt(f"The shard {path} {problem}. {REPAIR_ADVICE}")
-        if path.exists():
-            self.evict_shard(shard_id)
-
-
-class _SplitLocation(NamedTuple):
-    """The StreamingDataset that holds a split, and the id of the split's first row in it."""
-
-    dataset: _CheckedDataset
-    first_sample_id: int
+    shard: Shard
+    path: str
+    cache_name: str | None  # None for a shard that is read in place
 
 
 class ShardReader:
-    """Random access to the rows of all of a run's splits.
+    """Random access to the rows of all of a run's splits, from any thread.
 
-    Building it is a collective operation: every rank must pass the same splits, in the same order.
+    Remote and compressed shards go through the node's cache. Local ones are read in place, and never deleted.
     """
 
-    def __init__(self, splits: Sequence[Split], cache_limit: int | None, store_timeout: float, ranks: Ranks) -> None:
-        unique_splits = {split.store.url: split for split in splits}.values()
-        in_place_splits = [split for split in unique_splits if is_read_in_place(split)]
-        cached_splits = [split for split in unique_splits if not is_read_in_place(split)]
+    def __init__(self, splits: Sequence[Split], cache_limit: int | None, store_timeout: float | None) -> None:
+        self._store_timeout = store_timeout
+        cached_splits = [split for split in splits if split.shards.is_compressed or split.store.local_path() is None]
+        min_cache_limit = 4 * max((split.shards.largest_shard_bytes for split in cached_splits), default=0)
+        if cache_limit is not None and cache_limit < min_cache_limit:
+            raise UserError(f"data.cache_limit must hold at least four shards: {min_cache_limit:,} bytes.")
 
-        self._locations: dict[str, _SplitLocation] = {}
-        # Streaming would evict the only copy of a local shard, so those are in a dataset of their own with no limit.
-        if in_place_splits:
-            self._register(in_place_splits, _CheckedDataset(in_place_splits, None, store_timeout, ranks))
-        if cached_splits:
-            self._register(cached_splits, _CheckedDataset(cached_splits, cache_limit, store_timeout, ranks))
-
-    def _register(self, splits: list[Split], dataset: _CheckedDataset) -> None:
-        for split, first_sample_id in zip(splits, dataset.sample_offset_per_stream, strict=True):
-            self._locations[split.store.url] = _SplitLocation(dataset, int(first_sample_id))
+        # Files are named by the fingerprint, so data that is replaced at its URL is never read from an old copy.
+        self._cache_prefixes = {split: f"{_cache_folder(split)}/{split.fingerprint}" for split in cached_splits}
+        self._cache = ShardCache(cache_root() / "shards", map(_cache_folder, cached_splits), cache_limit)
+        self._is_verified = {split: bytearray(split.num_shards) for split in splits}
+        self._upcoming: dict[Split, list[int]] = {split: [] for split in splits}
+        self._queue = FetchQueue(self._fetch_in_background, FETCH_THREADS)
+        self._local_file = functools.lru_cache(maxsize=4096)(self._find_local_file)
 
     def row(self, split: Split, index: int) -> Sample:
-        """Read one row, downloading its shard first if need be."""
-        dataset, first_sample_id = self._locations[split.store.url]
+        """Read one row, waiting for its shard if that is not here yet."""
+        number, row = split.shards.locate(index)
+        shard_id = _ShardId(split, number)
+        file = self._local_file(shard_id)
+        descriptor = self._open(shard_id, file)
         try:
-            columns = dataset.get_item(first_sample_id + index)
-            if split.description is not None and "example_starts" in columns:
-                return sample_of_examples(columns["tokens"], columns["labels"], columns["example_starts"])
-            return Sample(as_token_ids(columns["tokens"]), columns.get("labels"))
-        except DECODING_ERRORS as error:
-            raise Corrupt(f"Row {index} of {split.store.url} cannot be decoded ({error}). {REPAIR_ADVICE}") from None
+            if file.cache_name is not None:
+                self._cache.record_use(descriptor)
+            columns = read_row(descriptor, file.shard, row, split.store.url)
+        finally:
+            os.close(descriptor)
+        if split.description is not None and "example_starts" in columns:
+            return sample_of_examples(columns["tokens"], columns["labels"], columns["example_starts"])
+        return Sample(columns["tokens"], columns.get("labels"))
+
+    def fetch_ahead(self, split: Split, row_indices: Sequence[int] | np.ndarray) -> None:
+        """Start to download and verify the shards of the rows that will be read next, and return at once.
+
+        The rows come soonest first, and replace those of the last call for this split. Their shards are the last to be
+        evicted. A failure is not reported until `row` needs that shard.
+        """
+        numbers = split.shards.shards_of(np.asarray(row_indices, np.int64))
+        self._upcoming[split] = numbers
+        shard_ids = self._upcoming_shards()
+        if self._cache.limit is None:
+            shard_ids = [each for each in shard_ids if not self._is_verified[each.split][each.number]]
+        else:
+            self._cache.set_wanted(self._cache_name(each) for each in shard_ids if each.split in self._cache_prefixes)
+        self._queue.replace(shard_ids)
+
+    def wait_for_fetches(self) -> None:
+        """Block until `fetch_ahead` has done all that it can."""
+        self._queue.wait()
+
+    def _upcoming_shards(self) -> list[_ShardId]:
+        """Merge the splits' lists. They cover the same steps, so a shard's relative place says when it is due."""
+        due_shards = []
+        for split, numbers in self._upcoming.items():
+            for place, number in enumerate(numbers):
+                due_shards.append((place / len(numbers), _ShardId(split, number)))
+        due_shards.sort(key=lambda pair: pair[0])
+        return [shard_id for _, shard_id in due_shards]
+
+    def _cache_name(self, shard_id: _ShardId) -> str:
+        return f"{self._cache_prefixes[shard_id.split]}-{shard_id.number}.mds"
+
+    def _find_local_file(self, shard_id: _ShardId) -> _LocalFile:
+        store = shard_id.split.store
+        shard = shard_id.split.shards[shard_id.number]
+        if is_read_in_place(store, shard):
+            return _LocalFile(shard, str(store.local_path(shard.raw.basename)), cache_name=None)
+        cache_name = self._cache_name(shard_id)
+        return _LocalFile(shard, str(self._cache.root / cache_name), cache_name)
+
+    def _open(self, shard_id: _ShardId, file: _LocalFile) -> int:
+        """Return a descriptor of the verified shard. It stays readable even if the shard is then evicted."""
+        if not self._is_verified[shard_id.split][shard_id.number]:
+            self._prepare(shard_id, is_urgent=True)
+        while True:
+            try:
+                return os.open(file.path, os.O_RDONLY)
+            except FileNotFoundError:
+                if file.cache_name is None:
+                    raise damaged_shard(shard_id.split.store, file.shard.raw, "is missing") from None
+                self._prepare(shard_id, is_urgent=True)
+
+    def _fetch_in_background(self, shard_id: _ShardId) -> bool:
+        return self._prepare(shard_id, is_urgent=False)
+
+    def _prepare(self, shard_id: _ShardId, is_urgent: bool) -> bool:
+        """Make sure that a shard's local file exists and is intact. Returns False if the cache has no room for it."""
+        split, number = shard_id
+        file = self._local_file(shard_id)
+        is_verified = self._is_verified[split]
+        if file.cache_name is None:
+            if not is_verified[number]:
+                with open_shard(split.store, file.shard):
+                    is_verified[number] = True
+            return True
+
+        if not is_verified[number]:
+            _remove_if_damaged(file)
+        try:
+            is_cached = self._download(split, file.shard, file.cache_name, is_urgent)
+        except Corrupt:  # it may have been damaged on the way
+            is_cached = self._download(split, file.shard, file.cache_name, is_urgent)
+        if is_cached:
+            is_verified[number] = True
+        return is_cached
+
+    def _download(self, split: Split, shard: Shard, cache_name: str, is_urgent: bool) -> bool:
+        write = functools.partial(copy_shard, split.store, shard)
+        fetch = functools.partial(self._cache.fetch, cache_name, shard.raw.bytes, write, is_urgent=is_urgent)
+        return retry(fetch, self._store_timeout)
+
+
+def _cache_folder(split: Split) -> str:
+    return checksum(str(split.store.local_path() or split.store.url).encode())
+
+
+def _remove_if_damaged(file: _LocalFile) -> None:
+    """Check a copy that another process or an earlier job left in the cache."""
+    try:
+        with open(file.path, "rb") as copy:
+            if find_problem(copy, file.shard.raw) is not None:
+                os.unlink(file.path)
+    except FileNotFoundError:
+        pass
