@@ -11,7 +11,7 @@ import torch
 from dalsegno import messages
 from dalsegno.models.loaded import load_model
 from llm.errors import RunError, UserError
-from llm.eval.generate import SamplingParams, generate
+from llm.eval.generate import SamplingParams, before_stop, generate
 from llm.eval.likelihood import Request, require_causal, score_continuations
 
 try:
@@ -107,8 +107,8 @@ class HarnessModel(TemplateLM):
 
         prompt = self._encode_prompt(context, max_new_tokens)
         seed = int(torch.randint(2**31, ()))  # from the global generator, which the harness seeds
-        new_ids = generate(self.model.net, prompt, max_new_tokens, sampling, seed, tokenizer.eos_id, has_stop_string)
-        text = tokenizer.decode([token_id for token_id in new_ids[0].tolist() if token_id != tokenizer.eos_id])
+        new_ids = generate(self.model.net, prompt, max_new_tokens, sampling, seed, tokenizer.stop_ids, has_stop_string)
+        text = tokenizer.decode(before_stop(new_ids[0].tolist(), tokenizer.stop_ids))
         stop_positions = [text.index(stop) for stop in stop_strings if stop in text]
         return text[: min(stop_positions, default=len(text))]
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llm.checkpoint.description import TRAINING_ONLY
+from llm.checkpoint.description import TRAINING_ONLY, ModelDescription
 from llm.config.base import seconds
 from llm.config.custom import custom_targets
 from llm.errors import UserError
@@ -18,18 +18,7 @@ def inherits_architecture(config: RawConfig) -> bool:
 
 def inherit_architecture(config: RawConfig) -> RawConfig:
     """Return the config with the stored model's `model`, `objective` and `max_seq_len` as its defaults."""
-    from dalsegno.config.run import RunConfig
-    from llm.locate import read_starting_model  # slow to import, and most configs do not need it
-
-    save_folder = config.get("save_folder", f"runs/{config['run_name']}")
-    store_timeout = config.get("store_timeout", RunConfig.model_fields["store_timeout"].default)
-    description = read_starting_model(
-        str(save_folder) if save_folder else None,
-        str(config["load_path"]),
-        lambda stored: stored.description,
-        seconds(store_timeout),
-    )
-
+    description = _starting_model(config)
     if description.objective.name == "custom" and "objective" not in config:
         # Inheriting it would import code that the stored model chose.
         raise UserError(
@@ -42,7 +31,41 @@ def inherit_architecture(config: RawConfig) -> RawConfig:
     stored_architecture = _without_training_keys(description.model.model_dump())
     merged["model"] = _deep_merge(stored_architecture, config.get("model", {}))
     _refuse_inherited_code(config, merged)
-    return merged
+    return inherit_original_seq_len(merged, description)
+
+
+def inherits_original_seq_len(config: RawConfig) -> bool:
+    """Whether the config has a `load_path`, and a RoPE scaling that leaves its original length to it."""
+    model = config.get("model")
+    scaling = model.get("rope_scaling") if isinstance(model, dict) else None
+    if not config.get("load_path") or not isinstance(scaling, dict):
+        return False
+    return scaling.get("name") in ("llama3", "yarn") and scaling.get("original_max_seq_len") is None
+
+
+def inherit_original_seq_len(config: RawConfig, description: ModelDescription | None = None) -> RawConfig:
+    """Return the config with the stored model's length before any scaling as its RoPE scaling's original length."""
+    if not inherits_original_seq_len(config):
+        return config
+    description = description or _starting_model(config)
+    length = description.model.original_seq_len or description.max_seq_len
+    scaling = config["model"]["rope_scaling"] | {"original_max_seq_len": length}
+    return config | {"model": config["model"] | {"rope_scaling": scaling}}
+
+
+def _starting_model(config: RawConfig) -> ModelDescription:
+    """Describe the run's newest checkpoint, or else the model at `load_path`."""
+    from dalsegno.config.run import RunConfig
+    from llm.locate import read_starting_model  # slow to import, and most configs do not need it
+
+    save_folder = config.get("save_folder", f"runs/{config['run_name']}")
+    store_timeout = config.get("store_timeout", RunConfig.model_fields["store_timeout"].default)
+    return read_starting_model(
+        str(save_folder) if save_folder else None,
+        str(config["load_path"]),
+        lambda stored: stored.description,
+        seconds(store_timeout),
+    )
 
 
 def _refuse_inherited_code(config: RawConfig, merged: RawConfig) -> None:
@@ -74,6 +97,10 @@ def _deep_merge(defaults: Any, overrides: Any) -> Any:
     """Merge dicts key by key. Anything else in `overrides` replaces the default."""
     if not isinstance(defaults, dict) or not isinstance(overrides, dict):
         return overrides
+    if "target" in overrides:
+        return overrides  # The stored model must not choose the arguments of code that the user trusts.
+    if overrides.get("name", defaults.get("name")) != defaults.get("name"):
+        return overrides  # another kind of RoPE scaling, with keys of its own
     merged = dict(defaults)
     for key, value in overrides.items():
         merged[key] = _deep_merge(defaults.get(key), value)

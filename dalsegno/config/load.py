@@ -11,7 +11,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dalsegno.config.errors import REQUIRED, Mistakes, config_error, validate
-from dalsegno.config.inheritance import inherit_architecture, inherits_architecture
+from dalsegno.config.inheritance import (
+    inherit_architecture,
+    inherit_original_seq_len,
+    inherits_architecture,
+    inherits_original_seq_len,
+)
 from dalsegno.config.run import RunConfig
 from dalsegno.config.schema import names_of, sections_in
 from llm.config.custom import class_name_of
@@ -51,6 +56,9 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
     if inherits_architecture(values):
         _refuse_before_reading_the_stored_model(values, mistakes, path)
         values = inherit_architecture(values)
+    elif inherits_original_seq_len(values):
+        _refuse_before_reading_the_stored_model(values, mistakes, path)
+        values = inherit_original_seq_len(values)
     config, mistakes = validate(values, mistakes)
     if config is None:
         raise config_error(mistakes, str(path))

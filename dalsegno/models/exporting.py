@@ -72,7 +72,7 @@ def _export_for_transformers(
         write_hf_model(folder, family, net, model.tokenizer, dtype)
         input_ids, logits = reference_logits(net)
         net.to("meta")  # transformers' copy needs the memory
-        result["logit_difference"] = verify_export(folder, input_ids, logits, has_experts=net.config.moe is not None)
+        result["logit_difference"] = verify_export(folder, input_ids, logits, net.config)
     return result
 
 

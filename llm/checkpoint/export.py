@@ -27,6 +27,7 @@ from llm.stores.credentials import redact
 
 FILE_BYTES = 4 * 10**9  # the largest weight file, unless one tensor is larger
 _MARKER_FILES = (EXPORT_FILE, "config.json")  # a folder with one of these is a model: ours, or Hugging Face's
+_MODEL_KEYS_SINCE_VERSION_2 = ("rope_fraction", "rope_scaling", "feed_forward")
 _EXPORT_FILE_NAMES = re.compile(
     r"(dalsegno|config|generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json"
     r"|(model(-\d+-of-\d+)?|weights-\d+)\.safetensors(\.index\.json)?"
@@ -136,14 +137,31 @@ def write_export(
     weight_files = write_weights(folder, itertools.chain(parameters, net.named_buffers()))
     files = {file.path.name: {"bytes": file.bytes, "xxh3_128": file.xxh3_128} for file in weight_files}
     files["tokenizer.json"] = {"bytes": len(tokenizer.serialized), "xxh3_128": checksum(tokenizer.serialized)}
+    version, stored_description = _in_oldest_version(description, tokenizer)
     record = {
         "format": "dalsegno-model",
-        "version": EXPORT_VERSION,
+        "version": version,
         **redact(provenance),
-        "description": description.model_dump(mode="json"),
+        "description": stored_description,
         "tokenizer": tokenizer.describe(),
         "files": files,
     }
     store = open_store(folder)
     store.write("tokenizer.json", tokenizer.serialized)
     store.write(EXPORT_FILE, json.dumps(record, indent=1).encode())
+
+
+def _in_oldest_version(description: ModelDescription, tokenizer: Tokenizer) -> tuple[int, dict[str, Any]]:
+    """Return the oldest format version that holds the model, and its description as that version stores it.
+
+    Release 1 then opens every export that it can read in full, and refuses the others by their version.
+    """
+    model = description.model
+    stored = description.model_dump(mode="json")
+    has_new_keys = not all(model.is_default(key) for key in _MODEL_KEYS_SINCE_VERSION_2)
+    has_own_code = model.custom_layers or description.objective.name == "custom"
+    if has_new_keys or has_own_code or tokenizer.extras.describe():
+        return EXPORT_VERSION, stored
+    for key in _MODEL_KEYS_SINCE_VERSION_2:
+        del stored["model"][key]
+    return 1, stored

@@ -17,7 +17,7 @@ from llm.stores import Store, retry
 from llm.stores.base import FileDigest, file_checksum
 
 EXPORT_FILE = "dalsegno.json"
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
 
 
 class StoredModel(ABC):

@@ -55,6 +55,9 @@ class TokenizerExtras:
                 named.update(tokens)
             else:
                 unnamed.extend(tokens)
+        pad_id = settings.get("pad_token_id")  # from the model's config, where -1 stands for none
+        if isinstance(pad_id, int) and 0 <= pad_id < backend.get_vocab_size():
+            named.setdefault("pad_token", backend.id_to_token(pad_id))
         special_tokens = {
             key: token_text(token)
             for key, token in named.items()

@@ -1,6 +1,7 @@
 """Autoregressive generation with a KV cache, and sampling with temperature, top-k and top-p."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -76,6 +77,11 @@ def restart_cache_if_full(net: Transformer, tokens: Tensor, input_ids: Tensor, c
     return tokens[:, -kept_length:], Cache(len(net.blocks))
 
 
+def before_stop(token_ids: list[int], stop_ids: Sequence[int]) -> list[int]:
+    """Return the token ids before the first of `stop_ids`."""
+    return list(itertools.takewhile(lambda token_id: token_id not in stop_ids, token_ids))
+
+
 def _last_logits(layer: OutputLayer, hidden: Tensor) -> Tensor:
     return layer.logits(hidden[:, -1])
 
@@ -87,17 +93,18 @@ def generate(
     max_new_tokens: int,
     sampling: SamplingParams,
     seed: int = 0,
-    eos_id: int | None = None,
+    stop_ids: Sequence[int] = (),
     should_stop: Callable[[Tensor], bool] | None = None,
 ) -> Tensor:
     """Continue each sequence of `prompt` [batch, length], and return the new token ids.
 
-    It ends early once every sequence contains `eos_id`, or once `should_stop` is true of the new token ids.
+    It ends early once every sequence contains one of `stop_ids`, or once `should_stop` is true of the new token ids.
     """
     prompt_length = prompt.shape[1]
     check_length(net, prompt_length, "The prompt")
     generator = torch.Generator(prompt.device).manual_seed(seed)
     cache = Cache(len(net.blocks))
+    stop_tensor = prompt.new_tensor(stop_ids) if stop_ids else None
     tokens = prompt
     input_ids = prompt  # the tokens that are not yet in the cache
     for _ in range(max_new_tokens):
@@ -107,7 +114,7 @@ def generate(
         tokens = torch.cat([tokens, input_ids], dim=1)
 
         new_ids = tokens[:, prompt_length:]
-        if eos_id is not None and (new_ids == eos_id).any(dim=1).all():
+        if stop_tensor is not None and torch.isin(new_ids, stop_tensor).any(dim=1).all():
             break
         if should_stop is not None and should_stop(new_ids):
             break

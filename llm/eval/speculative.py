@@ -4,12 +4,13 @@ The further prediction heads draft tokens, and the first head verifies them in t
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from llm.eval.generate import check_length, restart_cache_if_full
+from llm.eval.generate import before_stop, check_length, restart_cache_if_full
 from llm.model.context import Cache
 from llm.model.transformer import OutputLayer, Transformer
 
@@ -25,7 +26,7 @@ class SpeculativeResult(NamedTuple):
 
 @torch.no_grad()
 def speculative_decode(
-    net: Transformer, prompt: Tensor, max_new_tokens: int, vocab_size: int, eos_id: int | None
+    net: Transformer, prompt: Tensor, max_new_tokens: int, vocab_size: int, stop_ids: Sequence[int]
 ) -> SpeculativeResult:
     """Continue one sequence [1, length] with exactly the tokens that greedy decoding gives."""
     prompt_length = prompt.shape[1]
@@ -39,7 +40,7 @@ def speculative_decode(
     drafted = 0
     accepted = 0
 
-    while len(new_ids) < max_new_tokens and eos_id not in new_ids:
+    while len(new_ids) < max_new_tokens and set(stop_ids).isdisjoint(new_ids):
         input_ids, cache = restart_cache_if_full(net, tokens, input_ids, cache)
         room_in_context = net.max_seq_len - cache.length - input_ids.shape[1]
         room_in_output = max_new_tokens - len(new_ids) - 1  # a pass yields one token more than it accepts
@@ -60,8 +61,7 @@ def speculative_decode(
         drafted += draft_length
         accepted += num_accepted
 
-    if eos_id is not None and eos_id in new_ids:
-        new_ids = new_ids[: new_ids.index(eos_id) + 1]
+    new_ids = new_ids[: len(before_stop(new_ids, stop_ids)) + 1]
     return SpeculativeResult(new_ids, passes, drafted, accepted)
 
 

@@ -10,7 +10,7 @@ from llm.config.objective import ObjectiveConfig
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.eval.euler import sample_flow
-from llm.eval.generate import SamplingParams, check_length, generate
+from llm.eval.generate import SamplingParams, before_stop, check_length, generate
 from llm.eval.speculative import speculative_decode
 from llm.model.transformer import Transformer
 from llm.objectives.flow_matching import FlowMatching
@@ -42,7 +42,7 @@ class TextGenerator:
         suffix: str = "",
         steps: int | None = None,
     ) -> str:
-        """Return the prompt and its continuation, which ends before the first EOS token.
+        """Return the prompt and its continuation, which ends before the first of the tokenizer's stop ids.
 
         With a `suffix`, a flow-matching model fills in the gap between the two, and the result ends with the suffix.
         """
@@ -51,7 +51,7 @@ class TextGenerator:
             raise UserError("A suffix and sampler steps are for flow-matching models, and this one is not.")
         prompt_ids = self.tokenizer.encode(prompt)
         suffix_ids = self.tokenizer.encode(suffix)
-        eos_id = self.tokenizer.eos_id
+        stop_ids = self.tokenizer.stop_ids
 
         if not max_new_tokens:
             max_new_tokens = _DEFAULT_NEW_TOKENS
@@ -70,11 +70,11 @@ class TextGenerator:
                 temperature = 1.0
             sampling = SamplingParams(temperature, top_k, top_p, self.tokenizer.vocab_size)
             (new_ids,) = self.sample(
-                prompt_ids, max_new_tokens, 1, sampling, seed, suffix_ids=suffix_ids, steps=steps, eos_id=eos_id
+                prompt_ids, max_new_tokens, 1, sampling, seed, suffix_ids=suffix_ids, steps=steps, stop_ids=stop_ids
             )
 
-        if eos_id is not None and eos_id in new_ids and not suffix_ids:
-            new_ids = new_ids[: new_ids.index(eos_id)]
+        if not suffix_ids:
+            new_ids = before_stop(new_ids, stop_ids)
         return self.tokenizer.decode(prompt_ids + new_ids + suffix_ids)
 
     def sample(
@@ -87,12 +87,12 @@ class TextGenerator:
         *,
         suffix_ids: Sequence[int] = (),
         steps: int | None = None,
-        eos_id: int | None = None,
+        stop_ids: Sequence[int] = (),
     ) -> list[list[int]]:
-        """Return the new token ids of each sample. A causal model ends early once all samples contain `eos_id`."""
+        """Return the new token ids of each sample. A causal model ends early once all samples have a stop id."""
         if self.objective.name != "flow_matching":
             prompt = self._as_batch(self.tokenizer.as_prompt(prompt_ids), num_samples)
-            return generate(self.net, prompt, max_new_tokens, sampling, seed, eos_id).tolist()
+            return generate(self.net, prompt, max_new_tokens, sampling, seed, stop_ids).tolist()
 
         gap_start = len(prompt_ids)
         gap_end = gap_start + max_new_tokens
@@ -108,7 +108,8 @@ class TextGenerator:
         if self.net.head_spec.heads < 2:
             raise UserError("Speculative decoding needs a model trained with several heads (objective: multi_token).")
         prompt = self._as_batch(self.tokenizer.as_prompt(prompt_ids), 1)
-        result = speculative_decode(self.net, prompt, max_new_tokens, self.tokenizer.vocab_size, self.tokenizer.eos_id)
+        tokenizer = self.tokenizer
+        result = speculative_decode(self.net, prompt, max_new_tokens, tokenizer.vocab_size, tokenizer.stop_ids)
         acceptance_rate = result.accepted / max(result.drafted, 1)
         log.info(
             f"Accepted {result.accepted} of {result.drafted} drafted tokens ({acceptance_rate:.0%}): "

@@ -17,6 +17,7 @@ from llm.hf.family import Family
 from llm.hf.folder import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE
 from llm.hf.matching import FamilyMatch, nearest_family
 from llm.hf.tensors import build_on_meta, export_tensors
+from llm.model.positions import rope_tables
 from llm.model.transformer import Transformer
 from llm.stores import open_store
 
@@ -52,15 +53,13 @@ def write_hf_model(folder: Path, family: Family, net: Transformer, tokenizer: To
 
     further_heads = tuple(f"blocks.{layer}." for layer in range(model.n_layers, net.config.n_layers))
     state_dict = {name: tensor for name, tensor in net.state_dict().items() if not name.startswith(further_heads)}
-    interleaved_rope = model.positions == "rope" and model.rope_layout == "interleaved"
     exported_model = family.from_hf_config(hf_config).model
-    hf_tensors = export_tensors(family, exported_model, net.max_seq_len, state_dict, interleaved_rope)
+    hf_tensors = export_tensors(family, exported_model, net.max_seq_len, state_dict, model.rope_layout)
     _write_safetensors(folder, ((name, tensor.to(dtype)) for name, tensor in hf_tensors))
 
     _write_tokenizer(folder, tokenizer, net.max_seq_len)
 
-    hf_config["bos_token_id"] = tokenizer.bos_id
-    hf_config["eos_token_id"] = tokenizer.eos_id
+    hf_config.update(_special_token_ids(tokenizer))
     hf_config["torch_dtype"] = str(dtype).removeprefix("torch.")
     open_store(folder).write_json(CONFIG_FILE, hf_config)
 
@@ -113,8 +112,16 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, max_seq_len: int) -> No
     store.write("tokenizer.json", _tokenizer_json(tokenizer))
     store.write_json("tokenizer_config.json", tokenizer_config)
     if tokenizer.extras.stop_ids or tokenizer.pad_id is not None:
-        token_ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.stop_ids or None}
-        store.write_json(GENERATION_FILE, token_ids | {"pad_token_id": tokenizer.pad_id})
+        store.write_json(GENERATION_FILE, _special_token_ids(tokenizer))
+
+
+def _special_token_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+    """The ids for config.json and generation_config.json. One that is left out would get the class's own default."""
+    return {
+        "bos_token_id": tokenizer.bos_id,
+        "eos_token_id": tokenizer.stop_ids if tokenizer.extras.stop_ids else tokenizer.eos_id,
+        "pad_token_id": tokenizer.pad_id,
+    }
 
 
 def _tokenizer_json(tokenizer: Tokenizer) -> bytes:
@@ -137,7 +144,7 @@ def reference_logits(net: Transformer) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def verify_export(folder: Path, input_ids: Tensor, our_logits: Tensor, has_experts: bool) -> float:
+def verify_export(folder: Path, input_ids: Tensor, our_logits: Tensor, model: ModelConfig) -> float:
     """Load the folder with transformers, and return the largest difference from our float32 logits.
 
     Raises RunError if the folder does not load cleanly, or if the difference exceeds the tolerance.
@@ -160,8 +167,11 @@ def verify_export(folder: Path, input_ids: Tensor, our_logits: Tensor, has_exper
         if keys:
             raise RunError(f"{library} finds {next(iter(keys))} {problem} in the export. {_ADVICE}")
 
+    if (model.rope_scaling is not None or model.rope_fraction < 1) and not _has_our_rope(hf_model, model):
+        raise RunError(f"{library} computes other frequencies of RoPE from the export than ours. {_ADVICE}")
+
     differences = (hf_logits - our_logits).abs().amax(dim=(1, 2)).sort().values  # one for each sequence, ascending
-    if has_experts:
+    if model.moe is not None:
         # Rounding can flip a router's near tie, which changes the rest of that sequence. A wrong tensor changes all.
         differences = differences[:-1]
     difference = differences[-1].item()
@@ -169,3 +179,12 @@ def verify_export(folder: Path, input_ids: Tensor, our_logits: Tensor, has_exper
     if not difference <= limit:  # written this way so that NaN fails
         raise RunError(f"The logits of {library} differ from ours by {difference:.3g}. {_ADVICE}")
     return difference
+
+
+def _has_our_rope(hf_model: Any, model: ModelConfig) -> bool:
+    """Compare RoPE's sines at position 1. A scaling changes the slow frequencies, which short sequences hardly show."""
+    position = torch.ones(1, 1, dtype=torch.int64)
+    _, our_sines = rope_tables(position, model.rope_channels, model.rope_theta, model.rope_scaling)
+    _, hf_sines = hf_model.base_model.rotary_emb(our_sines, position)
+    expected = our_sines.flatten().repeat(2)  # transformers has a sine for each channel, and we for each pair
+    return hf_sines.numel() == len(expected) and torch.allclose(hf_sines.flatten(), expected, rtol=1e-5, atol=0)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from llm.checkpoint.description import ModelDescription, flatten
 from llm.config.model import ModelConfig
+from llm.hf.rope import read_rope, write_scaling
 
 HFConfig = dict[str, Any]  # the contents of a config.json
 Settings = dict[str, Any]  # `max_seq_len` and the keys of our `model` section, with dots for nesting: "moe.top_k"
@@ -15,7 +16,7 @@ REQUIRED = object()
 GATED_ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu"}
 UNGATED_ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu2": "relu2"}
 
-# In any family, our model can reproduce these options only if they are absent or have the value given here.
+# Unless a family lists one of these keys, our model can reproduce it only if it is absent or has the value given here.
 _ONLY_SUPPORTED_VALUE = {
     "quantization_config": None,
     "auto_map": None,
@@ -54,10 +55,11 @@ class Family:
     # {layer} and {expert}. Modules of ours that map to the same name are concatenated.
     tensor_names: Mapping[str, str]
     transposes_block_weights = False  # whether a block's weights are stored as [in, out], unlike nn.Linear's
+    scales_rope = False  # whether transformers' class computes the kinds of RoPE scaling that we have
 
     def from_hf_config(self, hf_config: HFConfig) -> ModelDescription:
         """Translate a config.json to our config. Raises ValueError or TypeError if our model cannot reproduce it."""
-        settings = self.import_settings(_flatten_rope_section(hf_config))
+        settings = self.import_settings(read_rope(hf_config))
         max_seq_len = settings.pop("max_seq_len")
         return ModelDescription.model_validate({"model": _unflatten(settings), "max_seq_len": max_seq_len})
 
@@ -68,6 +70,8 @@ class Family:
         hf_config: HFConfig = {"architectures": [self.architecture], "model_type": self.model_type}
         for setting, hf_key in self.config_keys.items():
             hf_config[hf_key.name] = settings.get(setting)
+        if self.scales_rope and model.rope_scaling is not None:
+            hf_config["rope_scaling"] = write_scaling(model.rope_scaling)
         return hf_config
 
     def import_settings(self, hf_config: HFConfig) -> Settings:
@@ -77,6 +81,7 @@ class Family:
         if problems:
             raise ValueError("; ".join(problems))
         settings.update(self.fixed_settings)
+        settings["rope_scaling"] = hf_config["rope_scaling"]
         settings["activation"] = self.activations[settings["activation"]]
         return settings
 
@@ -102,9 +107,13 @@ class Family:
     def _import_problems(self, hf_config: HFConfig, settings: Settings) -> list[str]:
         """List everything in a config.json that our model cannot reproduce."""
         problems = []
+        own_keys = {key.name for key in self.config_keys.values()}
         for key, supported_value in _ONLY_SUPPORTED_VALUE.items():
-            if hf_config.get(key) not in (None, supported_value):
+            if key not in own_keys and hf_config.get(key) not in (None, supported_value):
                 problems.append(f"{key} is {hf_config[key]}")
+
+        if hf_config["rope_scaling"] is not None and not self.scales_rope:
+            problems.append(f"{self.architecture} does not compute {hf_config['rope_scaling']['name']} RoPE scaling")
 
         layer_types = set(hf_config.get("layer_types") or ())
         if len(layer_types) > 1:
@@ -121,20 +130,6 @@ class Family:
         if settings["activation"] not in self.activations:
             problems.append(f"{self.config_keys['activation'].name} is {settings['activation']}")
         return problems
-
-
-def _flatten_rope_section(hf_config: HFConfig) -> HFConfig:
-    """Move RoPE's settings to the top level, where they were before transformers 5. Refuses RoPE scaling."""
-    hf_config = dict(hf_config)
-    for section_name in ("rope_parameters", "rope_scaling"):
-        section = dict(hf_config.get(section_name) or {})
-        for key in ("rope_theta", "partial_rotary_factor"):
-            if key in section:
-                hf_config[key] = section.pop(key)
-        for key, value in section.items():
-            if key not in ("rope_type", "type") or value != "default":
-                raise ValueError(f"it scales RoPE ({section_name} is {section})")
-    return hf_config
 
 
 def _unflatten(settings: Settings) -> dict[str, Any]:

@@ -99,7 +99,7 @@ class HuggingFaceModel(FolderModel):
                 else:
                     path = hub_file(self._repository, file, self._revision or None)
                     # The hub's cache names the folder after the commit. Pin it, so that all files come from that one.
-                    self._revision = path.parent.name
+                    self._revision = path.parents[file.count("/")].name
             except FileNotFoundError:
                 raise _MissingFile(f"{self.name} has no {file}.{_ADVICE_IF_MISSING.get(file, '')}") from None
             yield path

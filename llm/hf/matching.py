@@ -70,6 +70,8 @@ def _lost_settings(model: ModelConfig, round_trip: ModelConfig) -> list[str]:
             continue  # the export permutes the query and key weights
         if key in ("bias", "qkv_bias", "ffn_bias") and not value:
             continue  # the export writes zeros
+        if key == "rope_scaling":
+            key, value = "rope_scaling.name", value["name"]
         lost.append(f"model.{key}={str(value).lower()}")
     if model.moe and model.moe.capacity_factor:
         lost.append(f"model.moe.capacity_factor={model.moe.capacity_factor}")

@@ -15,12 +15,15 @@ from llm.model.transformer import Transformer
 # Older Hugging Face files store these buffers, which are constants and not weights.
 _CONSTANT_BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
 _QUERY_OR_KEY = re.compile(r"\.mixer\.[qk](_norm)?\.")
+# transformers 5 can save all experts of a block in two tensors, and then names every family's MoE layer `mlp`.
+_FUSED_EXPERTS = re.compile(r"model\.layers\.(\d+)\.(?:mlp|block_sparse_moe)\.experts\.(gate_up_proj|down_proj)")
+_ROUTER = re.compile(r"model\.layers\.(\d+)\.mlp\.gate\.weight")
 
 
 class TensorMapping(NamedTuple):
     """Tensors of ours and Hugging Face tensors that are equal once each side is concatenated along dimension 0.
 
-    Usually each side has one. GPT-2 fuses our q, k and v into one, and we stack all experts of a block in one.
+    Usually each side has one. Some families fuse our q, k and v, and we stack all experts of a block in one.
     """
 
     our_names: tuple[str, ...]
@@ -33,10 +36,10 @@ class TensorMapping(NamedTuple):
             parts = tuple(part.t() for part in parts)
         return dict(zip(self.hf_names, parts, strict=True))
 
-    def from_hf(self, hf_tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    def from_hf(self, hf_tensors: Sequence[Tensor], our_rows: Sequence[int]) -> dict[str, Tensor]:
         if self.transposed:
             hf_tensors = [tensor.t() for tensor in hf_tensors]
-        parts = _concatenate(hf_tensors).chunk(len(self.our_names))
+        parts = _concatenate(hf_tensors).split(list(our_rows))
         return dict(zip(self.our_names, parts, strict=True))
 
 
@@ -47,11 +50,12 @@ def build_on_meta(model: ModelConfig, max_seq_len: int) -> Transformer:
 
 
 def export_tensors(
-    family: Family, model: ModelConfig, max_seq_len: int, state_dict: Mapping[str, Tensor], interleaved_rope: bool
+    family: Family, model: ModelConfig, max_seq_len: int, state_dict: Mapping[str, Tensor], rope_layout: str
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield our tensors in the family's layout.
 
     `model` is what the exported config.json describes, so it may have biases that `state_dict` lacks. They are zero.
+    `rope_layout` is that of `state_dict`.
     """
     meta_tensors = build_on_meta(model, max_seq_len).state_dict()
     unmapped = state_dict.keys() - meta_tensors.keys()
@@ -63,8 +67,8 @@ def export_tensors(
         if name not in state_dict and name.endswith(".bias"):
             return torch.zeros(shape)
         tensor = state_dict[name][: shape[0]]  # drops the vocabulary padding
-        if interleaved_rope and _QUERY_OR_KEY.search(name):
-            return _interleaved_to_half(tensor, model.head_size)
+        if model.positions == "rope" and rope_layout != model.rope_layout and _QUERY_OR_KEY.search(name):
+            return _to_rope_layout(tensor, model)
         return tensor
 
     for mapping in _tensor_mappings(family, model, meta_tensors):
@@ -87,7 +91,8 @@ def import_tensors(
             expected[hf_name] = (mapping, tensor.shape)
 
     parts: dict[str, Tensor] = {}
-    for hf_name, tensor in _canonical_tensors(family, model.tie_embeddings, hf_tensors, model_name):
+    hf_tensors = _canonical_tensors(family, model.tie_embeddings, hf_tensors, model_name)
+    for hf_name, tensor in _separate_experts(family, model, hf_tensors, model_name):
         if hf_name not in expected:
             raise UserError(f"{model_name} has {hf_name}, for which its config.json leaves no place.")
         mapping, shape = expected.pop(hf_name)
@@ -98,7 +103,8 @@ def import_tensors(
             )
         parts[hf_name] = tensor
         if all(name in parts for name in mapping.hf_names):
-            yield from mapping.from_hf([parts.pop(name) for name in mapping.hf_names]).items()
+            our_rows = [len(meta_tensors[name]) for name in mapping.our_names]
+            yield from mapping.from_hf([parts.pop(name) for name in mapping.hf_names], our_rows).items()
 
     if expected:
         raise UserError(f"{model_name} lacks {next(iter(expected))}, which its config.json calls for.")
@@ -124,6 +130,35 @@ def _canonical_tensors(
             if is_first_copy:
                 yield embedding_name, tensor
         elif not _CONSTANT_BUFFERS.fullmatch(name):
+            yield name, tensor
+
+
+def _separate_experts(
+    family: Family, model: ModelConfig, hf_tensors: Iterable[tuple[str, Tensor]], model_name: str
+) -> Iterator[tuple[str, Tensor]]:
+    """Split fused experts into one matrix for each expert and projection, under the family's usual names."""
+    if model.moe is None:
+        yield from hf_tensors
+        return
+    shapes = {
+        "gate_up_proj": [model.moe.num_experts, 2 * model.expert_size, model.d_model],
+        "down_proj": [model.moe.num_experts, model.d_model, model.expert_size],
+    }
+    for name, tensor in hf_tensors:
+        if router := _ROUTER.fullmatch(name):
+            yield f"{family.tensor_names['ffn.router'].format(layer=router[1])}.weight", tensor
+        elif fused := _FUSED_EXPERTS.fullmatch(name):
+            layer, kind = fused.groups()
+            if list(tensor.shape) != shapes[kind]:
+                raise UserError(
+                    f"{model_name} has {name} as {list(tensor.shape)}, and its config.json calls for {shapes[kind]}."
+                )
+            projections = ("gate", "up") if kind == "gate_up_proj" else ("down",)
+            for projection, matrices in zip(projections, tensor.chunk(len(projections), dim=1), strict=True):
+                template = family.tensor_names[f"ffn.experts.{projection}"]
+                for expert, matrix in enumerate(matrices):
+                    yield f"{template.format(layer=layer, expert=expert)}.weight", matrix
+        else:
             yield name, tensor
 
 
@@ -159,13 +194,17 @@ def _map_tensor(family: Family, model: ModelConfig, name: str) -> TensorMapping:
     return TensorMapping((name,), (f"{hf_module}.{parameter}",), transposed)
 
 
-def _interleaved_to_half(tensor: Tensor, head_size: int) -> Tensor:
-    """In each head, move RoPE's pair (2j, 2j + 1) to (j, j + head_size / 2), as transformers expects.
+def _to_rope_layout(tensor: Tensor, model: ModelConfig) -> Tensor:
+    """Permute each head's rotated channels from the other RoPE layout into the model's.
 
-    Queries and keys are permuted alike, so attention scores do not change.
+    Of n rotated channels, the pair (2j, 2j + 1) in `interleaved` is (j, j + n / 2) in `half`. Queries and keys are
+    permuted alike, so attention scores do not change.
     """
-    pairs = tensor.unflatten(0, (-1, head_size // 2, 2))
-    return pairs.transpose(1, 2).flatten(0, 2)
+    heads = tensor.unflatten(0, (-1, model.head_size))
+    rotated, rest = heads.split([model.rope_channels, model.head_size - model.rope_channels], dim=1)
+    old_grid = (-1, 2) if model.rope_layout == "half" else (2, -1)
+    permuted = rotated.unflatten(1, old_grid).transpose(1, 2).flatten(1, 2)
+    return torch.cat([permuted, rest], dim=1).flatten(0, 1)
 
 
 def _concatenate(tensors: Sequence[Tensor]) -> Tensor:

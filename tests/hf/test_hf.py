@@ -42,6 +42,37 @@ def test_import_gives_the_logits_and_export_the_same_tensors(tmp_path, kind, set
     torch.testing.assert_close(load_stock(tmp_path / "out").state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("kind", "settings"), STOCK[-2:])
+def test_experts_that_transformers_5_saved_fused(tmp_path, kind, settings):
+    theirs = save_stock(tmp_path, kind, **settings)
+    for file in tmp_path.glob("model*"):
+        file.unlink()
+    if any(name.endswith("experts.gate_up_proj") for name in theirs.state_dict()):
+        theirs.save_pretrained(tmp_path, save_original_format=False)
+    else:
+        safetensors.torch.save_file(fuse_experts(theirs), tmp_path / "model.safetensors")
+    close(load_model(tmp_path, "cpu").net(tokens()), theirs(tokens()).logits)
+
+    tensors = {
+        name: value.clone() for name, value in safetensors.torch.load_file(tmp_path / "model.safetensors").items()
+    }
+    name = "model.layers.1.mlp.experts.down_proj"
+    safetensors.torch.save_file(tensors | {name: tensors[name].mT.contiguous()}, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"experts\.down_proj as .* calls for \[4, 32, "):
+        load_model(tmp_path, "cpu")
+
+
+def fuse_experts(model):
+    """The tensors of a model of transformers 4, as transformers 5 holds them."""
+    tensors = {name: value for name, value in model.state_dict().items() if ".experts." not in name}
+    for path, experts in model.named_modules():
+        if path.endswith(".experts"):
+            names = ("w1", "w3", "w2") if hasattr(experts[0], "w1") else ("gate_proj", "up_proj", "down_proj")
+            gate, up, down = (torch.stack([getattr(expert, name).weight for expert in experts]) for name in names)
+            tensors |= {f"{path}.gate_up_proj": torch.cat([gate, up], dim=1), f"{path}.down_proj": down}
+    return {name.replace("block_sparse_moe", "mlp"): value for name, value in tensors.items()}
+
+
 def edit_config(folder, changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
@@ -181,8 +212,8 @@ def test_our_format_notices_damage_and_a_later_version(tmp_path):
         load_model(tmp_path, "cpu")
     assert not inspect(str(tmp_path))["ok"]
     record = tmp_path / "dalsegno.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 99}))
+    with pytest.raises(UserError, match="format version 99"):
         load_model(tmp_path, "cpu")
 
 

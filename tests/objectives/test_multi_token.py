@@ -54,7 +54,7 @@ def test_each_head_learns_its_own_offset(periodic):
 
 
 def test_good_drafts_save_passes(periodic):
-    result = speculative_decode(periodic, PERIOD[None, :2], 19, 101, None)
+    result = speculative_decode(periodic, PERIOD[None, :2], 19, 101, [])
     assert result.token_ids == PERIOD.repeat(3)[2:].tolist()
     assert (result.passes, result.drafted, result.accepted) == (7, 12, 12)
 
@@ -67,6 +67,7 @@ def test_good_drafts_save_passes(periodic):
 @pytest.mark.parametrize("stop", [None, 2])
 def test_speculation_gives_exactly_the_greedy_text_even_past_the_context(settings, stop):
     net, prompt = build(n_layers=4, head_spec=THREE.head_spec, **settings), tokens(1, 4)
-    result = speculative_decode(net, prompt, 70, 4, stop)  # among four ids, some drafts are right by chance
-    assert result.token_ids == generate(net, prompt, 70, SamplingParams(0, vocab_size=4), eos_id=stop)[0].tolist()
+    stop_ids = [] if stop is None else [stop]
+    result = speculative_decode(net, prompt, 70, 4, stop_ids)  # among four ids, some drafts are right by chance
+    assert result.token_ids == generate(net, prompt, 70, SamplingParams(0, vocab_size=4), 0, stop_ids)[0].tolist()
     assert stop is not None or 0 < result.accepted < result.drafted

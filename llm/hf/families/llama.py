@@ -26,6 +26,7 @@ class Llama(Family):
     model_type = "llama"
     architecture = "LlamaForCausalLM"
     activations = GATED_ACTIVATIONS
+    scales_rope = True
     config_keys: Mapping[str, HFKey] = {
         **LLAMA_STYLE_KEYS,
         "n_kv_heads": HFKey("num_key_value_heads", None),
