@@ -11,14 +11,15 @@ from torch import Tensor
 from llm.checkpoint.manifest import Manifest
 from llm.checkpoint.saver import Saver, SmallFiles
 from llm.host_copy import finish_queued_work
+from llm.schedule import Period
 from llm.training.step import StepStatus
 
 
 class Checkpointer(Callback):
-    """Saves every so many steps or seconds and, under `save_keep_best`, at each new best validation loss.
+    """Saves every so many steps or seconds, between stages and, under `save_keep_best`, at each new best loss.
 
     `tensors` and `small_files` are called at each save, and return what the checkpoint holds. Every `keep_every`-th
-    periodic checkpoint is marked as permanent.
+    periodic checkpoint is marked as permanent, and so is each one between two stages.
     """
 
     state_key = "Checkpointer"
@@ -30,17 +31,19 @@ class Checkpointer(Callback):
         tensors: Callable[[], dict[str, Tensor]],
         small_files: Callable[[State], SmallFiles],
         *,
-        every_steps: int | None,
+        period: Period | None,
         every_seconds: float | None,
         keep_every: int | None,
+        boundaries: list[int],
     ) -> None:
         self.saver = saver
         self.status = status
         self.tensors = tensors
         self.small_files = small_files
-        self.every_steps = every_steps
+        self.period = period
         self.every_seconds = every_seconds
         self.keep_every = keep_every
+        self.boundaries = boundaries  # the steps at which a stage ends and another starts
 
         self.num_periodic_saves = 0
         self.last_periodic_step = 0
@@ -62,7 +65,8 @@ class Checkpointer(Callback):
         """Save the current step if it is due, and return whether it was. Every rank must call this."""
         is_periodic = self._count_if_periodic(state, time_is_up=self._time_is_up())
         is_best = self._record_if_best(state)
-        if not (is_periodic or is_best):
+        is_boundary = int(state.timestamp.batch) in self.boundaries
+        if not (is_periodic or is_best or is_boundary):
             return False
         finish_queued_work()  # or the optimizer step would be timed as part of the save
         started = time.perf_counter()
@@ -77,9 +81,9 @@ class Checkpointer(Callback):
         self._save(state, last=True)
 
     def _saves_during_training(self, state: State) -> bool:
-        if self.every_seconds:
+        if self.every_seconds or self.boundaries:
             return True
-        return bool(self.every_steps and self.every_steps < state.max_duration.value)
+        return self.period is not None and self.period.count(state.max_duration.value - 1) > 0
 
     def _time_is_up(self) -> bool:
         """Return whether `every_seconds` have passed on any rank, so that all ranks save the same step."""
@@ -94,7 +98,7 @@ class Checkpointer(Callback):
         step = int(state.timestamp.batch)
         if step == self.last_periodic_step:
             return False
-        steps_are_up = self.every_steps and step % self.every_steps == 0
+        steps_are_up = self.period is not None and self.period.is_due(step)
         if not (time_is_up or steps_are_up):
             return False
         self.num_periodic_saves += 1
@@ -123,6 +127,8 @@ class Checkpointer(Callback):
         return loss
 
     def _is_permanent(self, step: int) -> bool:
+        if step in self.boundaries:
+            return True
         if not self.keep_every or step != self.last_periodic_step:
             return False
         return self.num_periodic_saves % self.keep_every == 0

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import stat
+from collections.abc import Sequence
 
 import torch
 from composer import Callback, Logger, State
@@ -18,16 +19,20 @@ log = logging.getLogger("dalsegno")
 class CompileCache(Callback):
     """Loads the cache when it is constructed, if `reads`, and stores it after the first step, if `writes`.
 
+    It is stored again after the first step of each stage, which starts at one of `boundaries` and may compile anew.
     torch checks each entry against the graph and the machine, so a stale cache costs only its download.
     """
 
     state_key = "CompileCache"
 
-    def __init__(self, store: Store, name: str, device: torch.device, reads: bool, writes: bool) -> None:
+    def __init__(
+        self, store: Store, name: str, device: torch.device, reads: bool, writes: bool, boundaries: Sequence[int] = ()
+    ) -> None:
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
         self.key = re.sub(r"[^\w.+-]", "-", f"{name}-torch-{torch.__version__}-{hardware}.bin")
         self.store = store
         self._write_is_pending = writes
+        self._rewrite_steps = [boundary + 1 for boundary in boundaries] if writes else []
         if reads:
             self._load()
 
@@ -61,6 +66,8 @@ class CompileCache(Callback):
             return file.read()
 
     def batch_end(self, state: State, logger: Logger) -> None:
+        if self._rewrite_steps and int(state.timestamp.batch) in self._rewrite_steps:
+            self._write_is_pending = True
         if not self._write_is_pending:
             return
         self._write_is_pending = False

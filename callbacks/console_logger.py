@@ -12,6 +12,8 @@ from composer import Logger, State
 from composer.loggers import LoggerDestination
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from llm.schedule import Period, Schedule
+
 log = logging.getLogger("dalsegno")
 
 _SPEED_WINDOW = 20  # steps over which the speed is averaged
@@ -22,11 +24,12 @@ _VALIDATION_FORMATS = {"loss": ".4f", "perplexity": ",.2f", "elbo": ",.2f", "bit
 class ConsoleLogger(LoggerDestination):
     """Shows the loss, the speed and the time left, and prints the result of each validation.
 
-    Without a terminal it prints a line for the first step, the last, and every `interval`-th.
+    Without a terminal it prints a line for the first step, the last, and at the end of every `interval`.
     """
 
-    def __init__(self, interval: int) -> None:
+    def __init__(self, interval: Period, schedule: Schedule) -> None:
         self.interval = interval
+        self.schedule = schedule
         self._latest_metrics: dict[str, Any] = {}
         self._recent_steps: collections.deque[dict[str, Any]] = collections.deque(maxlen=_SPEED_WINDOW)
         self._bar: Progress | None = None
@@ -45,24 +48,29 @@ class ConsoleLogger(LoggerDestination):
                 log.info(f"step {step}  {_format_validation(key.removeprefix('loss/'), metrics)}")
 
     def batch_end(self, state: State, logger: Logger) -> None:
+        step = int(state.timestamp.batch)
         self._steps_seen += 1
-        if self._steps_seen == 2:
-            self._recent_steps.clear()  # the first step includes compilation
+        steps_in_stage = step - self.schedule.last_trained(step).start_step
+        if min(self._steps_seen, steps_in_stage) <= 2:
+            self._recent_steps.clear()  # a stage has its own speed, and its first step includes compilation
         self._recent_steps.append(dict(self._latest_metrics))
 
-        step = int(state.timestamp.batch)
         total_steps = state.max_duration.value
         if self._bar is not None:
-            self._bar.update(self._task, completed=step, description=self._format_progress(total_steps - step))
-        elif self._steps_seen == 1 or step == total_steps or step % self.interval == 0:
-            log.info(f"step {step}/{total_steps}  {self._format_progress(total_steps - step)}")
+            self._bar.update(self._task, completed=step, description=self._format_progress(step, total_steps))
+        elif self._steps_seen == 1 or step == total_steps or self.interval.is_due(step):
+            log.info(f"step {step}/{total_steps}  {self._format_progress(step, total_steps)}")
 
     def post_close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
 
-    def _format_progress(self, steps_left: int) -> str:
+    def _format_progress(self, step: int, total_steps: int) -> str:
+        schedule = self.schedule
+        tokens_per_step = schedule.step_sizes[schedule.index_at(step - 1)].tokens_per_step
+        # The steps of later stages are counted in steps of the present size.
+        steps_left = (schedule.tokens_at(total_steps) - schedule.tokens_at(step)) / tokens_per_step
         step_times = self._recent_values("time/step")
         time_left = datetime.timedelta(seconds=round(steps_left * statistics.fmean(step_times)))
         tokens_per_sec = statistics.fmean(self._recent_values("throughput/tokens_per_sec"), weights=step_times)

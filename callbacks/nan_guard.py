@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from composer import Callback, Logger, State
@@ -33,9 +34,11 @@ class NanGuard(Callback):
 
     state_key = "NanGuard"
 
-    def __init__(self, config: NanGuardConfig, status: StepStatus) -> None:
+    def __init__(self, config: NanGuardConfig, status: StepStatus, fresh_starts: Sequence[int] = ()) -> None:
+        """After each of the steps `fresh_starts`, a stage changes the loss, so earlier losses are no baseline."""
         self.config = config
         self.status = status
+        self.fresh_starts = fresh_starts
         self.baseline_losses: list[float] = []  # the latest losses before the current spike, if there is one
         self.spike_losses: list[float] = []
         self.consecutive_skips = 0
@@ -43,6 +46,10 @@ class NanGuard(Callback):
 
     def batch_end(self, state: State, logger: Logger) -> None:
         status = self.status
+        step = int(state.timestamp.batch)
+        if step - 1 in self.fresh_starts:
+            self.baseline_losses = []
+            self.spike_losses = []
         if status.overflow:
             return
         if status.skipped:
@@ -51,7 +58,6 @@ class NanGuard(Callback):
             self.consecutive_skips = 0
             self._record_loss(status.loss)
 
-        step = int(state.timestamp.batch)
         batch_start, batch_end = state.batch["span"]
         if not self.consecutive_skips and not self.spike_losses:
             self.onset = None

@@ -16,6 +16,7 @@ from llm.eval.reference_lm import entropy, load_reference_lm
 from llm.eval.text_generator import TextGenerator
 from llm.optim.averages import EvalWeights
 from llm.parallel.ranks import Ranks
+from llm.schedule import Period
 from llm.seeds import derive_seed
 from llm.stores import Store
 from llm.training.composer_model import LanguageModel
@@ -35,7 +36,7 @@ class _Sample(NamedTuple):
 
 
 class SampleGenerator(Callback):
-    """Writes samples to `samples/` in the run folder, every `interval` steps and at the last.
+    """Writes samples to `samples/` in the run folder, after every `interval` and after the last step.
 
     All ranks generate the same samples, since a sharded model needs them all. Rank 0 scores and stores them.
     """
@@ -45,7 +46,8 @@ class SampleGenerator(Callback):
     def __init__(
         self,
         config: SamplingConfig,
-        interval: int,
+        interval: Period,
+        shortest_seq_len: int,
         generator: TextGenerator,
         model: LanguageModel,
         weights: EvalWeights,
@@ -67,7 +69,7 @@ class SampleGenerator(Callback):
         self.prompts = [generator.tokenizer.encode(prompt) for prompt in config.prompts]
         longest_prompt = max(len(prompt_ids) for prompt_ids in self.prompts)
         longest_sample = longest_prompt + (config.max_new_tokens or 1)
-        if longest_sample > generator.net.max_seq_len:
+        if longest_sample > shortest_seq_len:  # of any stage
             raise UserError(
                 f"callbacks.sampling needs {longest_sample} tokens for a prompt and its sample, more than max_seq_len."
             )
@@ -81,7 +83,7 @@ class SampleGenerator(Callback):
 
     def batch_end(self, state: State, logger: Logger) -> None:
         step = int(state.timestamp.batch)
-        if step % self.interval != 0 and step != state.max_duration.value:
+        if not self.interval.is_due(step) and step != state.max_duration.value:
             return
         samples = self._generate()
         if self.ranks.rank == 0:

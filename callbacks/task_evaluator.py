@@ -27,13 +27,11 @@ class TaskEvaluator(Callback):
         tasks: dict[str, MultipleChoiceTask],
         model: LanguageModel,
         weights: EvalWeights,
-        batch_tokens: int,
         is_due: Callable[[int], bool],
     ) -> None:
         self.tasks = tasks
         self.model = model
         self.weights = weights
-        self.batch_tokens = batch_tokens
         self.is_due = is_due
 
     def fit_start(self, state: State, logger: Logger) -> None:
@@ -55,8 +53,9 @@ class TaskEvaluator(Callback):
 
     def _evaluate(self, state: State, logger: Logger) -> None:
         net = self.model.net
+        batch_tokens = state.device_train_microbatch_size * net.max_seq_len  # of the present stage
         with self.weights.swapped_in(None), model_eval_mode(self.model), self.model.autocast(net.device):
-            ending_nll = {name: task.ending_nll(net, self.batch_tokens) for name, task in self.tasks.items()}
+            ending_nll = {name: task.ending_nll(net, batch_tokens) for name, task in self.tasks.items()}
         for name, task in self.tasks.items():
             result = task.metrics(ending_nll[name], net.max_seq_len)
             logger.log_metrics({f"acc/{name}": result["acc"], f"acc_norm/{name}": result["acc_norm"]})

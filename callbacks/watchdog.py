@@ -28,12 +28,13 @@ class Watchdog(Callback):
     """A thread that ends the process when no Composer event has fired for too long.
 
     It starts when it is constructed, which should be before the process group is. `startup_timeout` applies until a
-    step has finished, and `step_timeout` from then on.
+    step has finished, and `step_timeout` from then on, but for the first step of a stage, which may compile anew.
     """
 
     def __init__(self, step_timeout: float, startup_timeout: float) -> None:
         self.step_timeout = step_timeout
         self.startup_timeout = startup_timeout
+        self.stage_boundaries: list[int] = []  # set once the schedule is known
         self._stopped = threading.Event()
         self.relax()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -54,6 +55,8 @@ class Watchdog(Callback):
     def run_event(self, event: Event, state: State, logger: Logger) -> None:
         if event == Event.BATCH_END and self._timeout_key != "step_timeout":
             self._set_timeout(self.step_timeout, "step_timeout")
+        if event == Event.BATCH_START and int(state.timestamp.batch) in self.stage_boundaries:
+            self.relax()
         self._heartbeat()
 
     def _set_timeout(self, seconds: float, config_key: str) -> None:

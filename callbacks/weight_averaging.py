@@ -58,7 +58,7 @@ class WeightAveraging(Callback):
     def batch_end(self, state: State, logger: Logger) -> None:
         self._log_train_losses(state, logger)
         if not self.status.skipped:
-            self._update_averages()
+            self._update_averages(int(state.timestamp.batch) - 1)
 
     def _log_train_losses(self, state: State, logger: Logger) -> None:
         for name, local_nll in self._train_nll.items():
@@ -66,12 +66,12 @@ class WeightAveraging(Callback):
             logger.log_metrics({f"loss/average/{name}/train": nll / max(num_targets, 1)})
         self._train_nll = {}
 
-    def _update_averages(self) -> None:
+    def _update_averages(self, step: int) -> None:
         for average in self.weights.averages.values():
             if not average.values:  # it has not started yet
                 continue
             average.steps += 1
-            if average.steps % average.period == 0:
+            if average.steps % average.period.length_at(step) == 0:
                 self.weights.update_average(average)
 
     def eval_start(self, state: State, logger: Logger) -> None:

@@ -36,6 +36,8 @@ class Batch(TypedDict):
     # From the loader.
     span: NotRequired[tuple[int, int]]
     """In training: the positions [start, end) of the data stream that the global batch covers."""
+    sources: NotRequired[Tensor]
+    """[B] In training on several sources: the index of each sequence's source, in the order of `data.sources`."""
     validation: NotRequired[bool]
     """Present only in a validation batch."""
 

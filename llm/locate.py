@@ -4,12 +4,13 @@ The functions take a callback rather than return the model. A checkpoint turns o
 read, and the callback is then called again with the one before it.
 """
 
+import contextlib
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from llm.checkpoint.reader import Checkpoint, NoCheckpoint, find_checkpoints, load_newest_intact
 from llm.checkpoint.stored import EXPORT_FILE, CheckpointModel, ExportedModel, FolderModel, StoredModel
-from llm.errors import UserError
+from llm.errors import Corrupt, UserError
 from llm.hf.folder import CONFIG_FILE, HUB_PREFIX, HuggingFaceModel
 from llm.stores import open_store, retry
 
@@ -53,6 +54,21 @@ def read_starting_model(
     if checkpoints:
         return _read_newest_intact(checkpoints, read, average=None)
     return read_stored_model(load_path, read, store_timeout=store_timeout)
+
+
+def read_training_state(save_folder: str | None, load_path: str | None, store_timeout: float) -> dict[str, Any] | None:
+    """The `state.json` that a run will go on from: its own newest, or else that of the checkpoint at `load_path`.
+
+    Whatever is missing or damaged is left for the loading of the checkpoint to report.
+    """
+    for location in (save_folder, load_path):
+        if not location or location.startswith(HUB_PREFIX):
+            continue
+        with contextlib.suppress(NoCheckpoint):
+            for checkpoint in find_checkpoints(location, store_timeout):
+                with contextlib.suppress(Corrupt):
+                    return checkpoint.state
+    return None
 
 
 def _read_newest_intact(checkpoints: list[Checkpoint], read: Callable[[StoredModel], T], average: str | None) -> T:

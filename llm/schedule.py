@@ -10,9 +10,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llm.config.base import Conflicts, parse_time
+from llm.config.rope import RopeScaling
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,11 @@ class Stage:
     start_step: int = 0  # the number of steps before the stage; set by `build_schedule`
     duration: str | None = None  # as the config gives it
     rope_theta: float = 10_000.0
-    rope_scaling: Any = None
+    rope_scaling: RopeScaling | None = None
+
+    @property
+    def batch_shape(self) -> tuple[int, int]:
+        return self.global_batch_size, self.seq_len
 
     @property
     def mixture(self) -> dict[str, Fraction | None]:
@@ -38,6 +43,11 @@ class Stage:
             return dict.fromkeys(weights)
         exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
         return {name: weight / sum(exact.values()) for name, weight in exact.items()}
+
+    def trains_like(self, other: "Stage") -> bool:
+        """Whether the two differ only in their names and places, so that a boundary between them changes nothing."""
+        same_rope = self.rope_theta == other.rope_theta and self.rope_scaling == other.rope_scaling
+        return same_rope and self.batch_shape == other.batch_shape and self.mixture == other.mixture
 
 
 class StepSize(NamedTuple):
@@ -65,6 +75,10 @@ class Period:
     @classmethod
     def of_steps(cls, length: int) -> "Period":
         return cls((0,), (length,))
+
+    def length_at(self, step: int) -> int:
+        """The interval in steps, in the stage of this step."""
+        return self.lengths[bisect.bisect_right(self.start_steps[1:], step)]
 
     def count(self, step: int) -> int:
         """How many whole intervals lie in the first `step` steps. One may begin in a stage and end in the next."""

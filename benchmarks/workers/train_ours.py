@@ -38,7 +38,7 @@ def run_bare_loop(channel: StepChannel) -> None:
             batch[key] = value.to(setup.parallel_dims.device)
 
     while True:
-        for microbatch in split_batch(batch, setup.microbatch_size):
+        for microbatch in split_batch(batch, setup.microbatch_sizes[0]):
             model(microbatch).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()

@@ -76,4 +76,5 @@ def plan(
     from dalsegno.planning.cluster import describe_cluster
 
     cluster = describe_cluster(device, num_devices, per_node, memory_gb, tflops)
-    show(planner.plan(run_config, cluster, mfu), as_json)
+    result = planner.plan(run_config, cluster, mfu)
+    show(result if as_json else planner.with_stages_as_text(result), as_json)

@@ -54,18 +54,21 @@ def inherit_original_seq_len(config: RawConfig, description: ModelDescription | 
 
 
 def _starting_model(config: RawConfig) -> ModelDescription:
-    """Describe the run's newest checkpoint, or else the model at `load_path`."""
+    """Describe the run's newest checkpoint, or else the model at `load_path`.
+
+    A run that goes on from a checkpoint takes the settings from before its first stage, since `stages` follow on them.
+    """
     from dalsegno.config.run import RunConfig
-    from llm.locate import read_starting_model  # slow to import, and most configs do not need it
+    from llm.locate import read_starting_model, read_training_state  # slow to import, and seldom needed
 
     save_folder = config.get("save_folder", f"runs/{config['run_name']}")
-    store_timeout = config.get("store_timeout", RunConfig.model_fields["store_timeout"].default)
-    return read_starting_model(
-        str(save_folder) if save_folder else None,
-        str(config["load_path"]),
-        lambda stored: stored.description,
-        seconds(store_timeout),
-    )
+    store_timeout = seconds(config.get("store_timeout", RunConfig.model_fields["store_timeout"].default))
+    save_folder = str(save_folder) if save_folder else None
+    load_path = str(config["load_path"])
+    state = read_training_state(save_folder, None if config.get("load_weights_only") else load_path, store_timeout)
+    if state is not None:
+        return ModelDescription.from_run_config(state["config"])
+    return read_starting_model(save_folder, load_path, lambda stored: stored.description, store_timeout)
 
 
 def _refuse_inherited_code(config: RawConfig, merged: RawConfig) -> None:

@@ -1,11 +1,11 @@
 """The top level of a run's config, and the checks that span several of its sections."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
+from dalsegno.config.stages import resolve_stages, stage_conflicts
 from llm.config.base import Duration, Interval, Name, SaveInterval, Section, WallTime, raise_conflicts
 from llm.config.callbacks import CallbacksConfig
 from llm.config.custom import CustomConfig
@@ -41,8 +41,8 @@ class RunConfig(Section):
     device_train_microbatch_size: PositiveInt | Literal["auto"] | None = None
     """Sequences in one forward pass; by default a rank's whole share, and with `auto` the most that fit.
 
-    The gradient does not depend on it. A stage with longer sequences takes as many fewer, so that the tokens stay the
-    same.
+    The gradient does not depend on it. A stage with longer sequences than `max_seq_len` takes fewer of them, in
+    proportion.
     """
     stages: tuple[StageConfig, ...] = ()
     """The [stages](stages.md) of the run, in order. Each may change the mixture, the batch, the length and RoPE."""
@@ -160,7 +160,7 @@ class RunConfig(Section):
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
         conflicts = self._top_level_conflicts() | self._model_conflicts() | self._parallelism_conflicts()
-        raise_conflicts(conflicts | self._stage_conflicts())
+        raise_conflicts(conflicts | stage_conflicts(self))
         # Times in tokens and epochs have to wait for the data. Those in batches can be checked now.
         durations = [stage.duration for stage in self.stages if stage.duration]
         if all(duration.endswith("ba") for duration in [self.max_duration, *durations]):
@@ -202,29 +202,6 @@ class RunConfig(Section):
         tensor_degree = self.parallelism.tensor_degree
         return conflicts | model.run_conflicts(self.longest_seq_len, self.data.document_masking, tensor_degree)
 
-    def _stage_conflicts(self) -> dict[str, str]:
-        """Where a stage does not fit the other stages, the data or the model."""
-        conflicts = {}
-        sources = list(self.data.named_sources)
-        names = [stage.name for stage in self.stages]
-        for index, stage in enumerate(self.stages):
-            key = f"stages.{index}"
-            if stage.name in names[:index]:
-                conflicts[f"{key}.name"] = f"an earlier stage is also called {stage.name}"
-            if stage.duration is None and index < len(self.stages) - 1:
-                conflicts[f"{key}.duration"] = "is required in every stage but the last"
-            for name in stage.weights or {}:
-                if name not in sources:
-                    conflicts[f"{key}.weights.{name}"] = f"is not one of the sources: {', '.join(sources)}"
-            if stage.weights is not None and not any(stage.weights.values()):
-                conflicts[f"{key}.weights"] = "must give at least one source a weight above 0"
-            if stage.rope_theta is not None and self.model.positions != "rope":
-                conflicts[f"{key}.rope_theta"] = f"has no effect, since model.positions is {self.model.positions}"
-        first_stage_has_weights = bool(self.stages) and self.stages[0].weights is not None
-        if not first_stage_has_weights and not self.first_stage.mixture:
-            conflicts["data.sources"] = "at least one source needs a weight above 0"
-        return conflicts
-
     def _parallelism_conflicts(self) -> dict[str, str]:
         """Where the layout does not fit the model or the kernels, whatever the number of ranks."""
         model = self.model
@@ -254,23 +231,7 @@ class RunConfig(Section):
 
         Their `start_step` depends on the data, so only a schedule's stages have it.
         """
-        weights = {name: source.weight for name, source in self.data.named_sources.items()}
-        stage = Stage(self.global_train_batch_size, self.max_seq_len, weights, rope_theta=self.model.rope_theta)
-        stages = []
-        for config in self.stages:
-            if config.weights is not None:
-                weights = {name: config.weights.get(name, 0.0) for name in weights}
-            stage = dataclasses.replace(
-                stage,
-                name=config.name,
-                duration=config.duration,
-                weights=weights,
-                global_batch_size=config.global_train_batch_size or stage.global_batch_size,
-                seq_len=config.max_seq_len or stage.seq_len,
-                rope_theta=config.rope_theta or stage.rope_theta,
-            )
-            stages.append(stage)
-        return stages or [stage]
+        return resolve_stages(self)
 
     @property
     def first_stage(self) -> Stage:
@@ -279,6 +240,27 @@ class RunConfig(Section):
     @property
     def longest_seq_len(self) -> int:
         return max(stage.seq_len for stage in self.resolved_stages)
+
+    def for_stage(self, stage: Stage) -> Self:
+        """A config without stages whose top level has this stage's batch size, microbatch size, length and RoPE."""
+        microbatch_size = self.device_train_microbatch_size
+        if isinstance(microbatch_size, int) and stage.seq_len > self.max_seq_len:
+            microbatch_size = max(microbatch_size * self.max_seq_len // stage.seq_len, 1)
+        settings = {
+            "stages": (),
+            "global_train_batch_size": stage.global_batch_size,
+            "device_train_microbatch_size": microbatch_size,
+            "max_seq_len": stage.seq_len,
+            "model": self.model.with_rope(stage.rope_theta, stage.rope_scaling, stage.seq_len),
+        }
+        return self.model_copy(update=settings)
+
+    def microbatch_size(self, data_parallel_size: int) -> int:
+        """The configured microbatch size, up to a rank's share of the batch. `auto` is for the caller to resolve."""
+        local_batch_size = self.global_train_batch_size // data_parallel_size
+        if isinstance(self.device_train_microbatch_size, int):
+            return min(self.device_train_microbatch_size, local_batch_size)
+        return local_batch_size
 
     def build_schedule(self, step_sizes: Sequence[StepSize], fixed_lengths: Sequence[int] = ()) -> Schedule:
         """The run's schedule, given how much data a step takes in each of `resolved_stages`."""

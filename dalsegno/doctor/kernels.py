@@ -27,7 +27,14 @@ _CPU_VOCAB_SIZE = 1_001
 
 
 def check_attention_and_loss(config: RunConfig) -> str:
+    """Check the kernels at each sequence length that the run's stages have."""
     machine = configure_machine(config)
+    stage_configs = [config.for_stage(stage) for stage in config.resolved_stages]
+    config_by_length = {_seq_len(stage_config, machine): stage_config for stage_config in stage_configs}
+    return "; ".join(_check_at_one_length(stage_config, machine) for stage_config in config_by_length.values())
+
+
+def _check_at_one_length(config: RunConfig, machine: Machine) -> str:
     gpu = machine.device.type == "cuda"
     vocab_size = config.model.vocab_size or (_GPU_VOCAB_SIZE if gpu else _CPU_VOCAB_SIZE)
     model = config.model.model_copy(update={"vocab_size": vocab_size})
@@ -113,7 +120,8 @@ def check_float8(config: RunConfig) -> str:
 
 
 def _seq_len(config: RunConfig, machine: Machine) -> int:
-    return config.max_seq_len if machine.device.type == "cuda" else min(config.max_seq_len, _CPU_TOKENS)
+    seq_len = config.longest_seq_len
+    return seq_len if machine.device.type == "cuda" else min(seq_len, _CPU_TOKENS)
 
 
 def _compare(

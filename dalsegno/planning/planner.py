@@ -1,6 +1,7 @@
 """`dalsegno plan`: a run's sizes, memory and time, with no device and no data."""
 
 import datetime
+import math
 from typing import Any
 
 from dalsegno.config.errors import conflicts_as_user_error
@@ -8,19 +9,23 @@ from dalsegno.config.run import RunConfig
 from dalsegno.planning.cluster import Cluster
 from dalsegno.planning.machine import DTYPES, resolve_compile, resolve_precision
 from dalsegno.planning.sizing import MemoryEstimator, fits
+from dalsegno.planning.stage_table import describe_stage, describe_stage_source, stage_table
 from dalsegno.planning.suggestion import suggest_parallelism
 from llm.config.data import DataConfig
 from llm.data.dataset import open_dataset
 from llm.data.tokenizer import load_tokenizer
-from llm.errors import UserError
+from llm.errors import RunError, UserError
 from llm.model.build import check_sublayers
 from llm.model.causality import check_causality
 from llm.parallel.tensor import check_tensor_parallel
-from llm.schedule import StepSize
+from llm.schedule import Stage, StepSize
 
 
 def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
-    """What `dalsegno plan` prints. The time assumes this model FLOPs utilisation."""
+    """What `dalsegno plan` prints. The time assumes this model FLOPs utilisation.
+
+    The microbatch and the memory at the top level are those of the stage that needs the most memory.
+    """
     with conflicts_as_user_error():
         config.check_ranks(cluster.count, cluster.per_node)
     if not config.model.vocab_size:
@@ -28,40 +33,37 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
         config = config.model_copy(update={"model": model})
     precision = resolve_precision(config.precision, cluster.gpu)
     compile = resolve_compile(config.compile, cluster.gpu, config.deterministic)
-    estimator = MemoryEstimator(config, cluster.gpu, DTYPES[precision], compile)
-    net = estimator.net
+    source_sizes = _source_sizes(config)
+    with conflicts_as_user_error():
+        schedule = config.build_schedule([_step_size(stage, source_sizes) for stage in config.resolved_stages])
+    estimators = {}  # by batch size and sequence length
+    for stage in schedule.stages:
+        if stage.batch_shape not in estimators:
+            stage_config = config.for_stage(stage)
+            estimators[stage.batch_shape] = MemoryEstimator(stage_config, cluster.gpu, DTYPES[precision], compile)
+    first_estimator = estimators[schedule.stages[0].batch_shape]
+    net = first_estimator.net
     check_sublayers(config.model, net.head_spec.causal, config.data.document_masking)
-    check_causality(config.model, config.max_seq_len, net.head_spec)
+    check_causality(config.model, config.longest_seq_len, net.head_spec)
+    _, dp_shard = config.parallelism.degrees(cluster.count, cluster.per_node)
+    check_tensor_parallel(net, config.parallelism.tensor_degree, dp_shard)
 
-    tokens_per_step = config.global_train_batch_size * config.max_seq_len
-    steps_per_epoch = 1.0  # matters only to a duration in epochs
-    if config.max_duration.endswith("ep"):
-        steps_per_epoch = _tokens_per_epoch(config.data) / tokens_per_step
-    steps = config.build_schedule(
-        [StepSize(tokens_per_step, steps_per_epoch)] * len(config.resolved_stages)
-    ).total_steps
-    flops = net.flops_per_token() * steps * tokens_per_step
-    seconds = flops / (mfu * cluster.flops * cluster.count)
-
-    parallel = config.parallelism
-    dp_replicate, dp_shard = parallel.degrees(cluster.count, cluster.per_node)
-    check_tensor_parallel(net, parallel.tensor_degree, dp_shard)
-    local_batch_size = config.global_train_batch_size // (dp_replicate * dp_shard)
-    if config.device_train_microbatch_size == "auto":
-        microbatch_size = estimator.microbatch(parallel, dp_replicate, dp_shard, cluster.memory) or 1
-    else:
-        microbatch_size = min(config.device_train_microbatch_size or local_batch_size, local_batch_size)
-    memory = estimator.memory(parallel, dp_replicate, dp_shard, microbatch_size)
-    memory_bytes = memory._asdict() | {"total": memory.total}
+    table = stage_table(schedule, source_sizes)
+    rows = table["stages"]
+    for stage, row in zip(schedule.stages, rows, strict=True):
+        row |= _plan_stage(config.for_stage(stage), estimators[stage.batch_shape], row["tokens"], cluster, mfu)
+    tokens = sum(row["tokens"] for row in rows)
+    flops = sum(row["flops"] for row in rows)
+    largest = max(rows, key=lambda row: row["memory_gb"]["total"])
 
     return {
         "parameters": net.parameter_count(),
         "active_parameters": net.active_parameter_count(),
-        "flops_per_token": net.flops_per_token(),
-        "flops": float(flops),
-        "steps": steps,
-        "tokens": steps * tokens_per_step,
-        "checkpoint_gb": estimator.checkpoint_bytes / 1e9,
+        "flops_per_token": round(flops / tokens),
+        "flops": flops,
+        "steps": schedule.total_steps,
+        "tokens": tokens,
+        "checkpoint_gb": first_estimator.checkpoint_bytes / 1e9,
         "devices": {
             "name": cluster.name,
             "count": cluster.count,
@@ -69,14 +71,62 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
             "tflops": cluster.flops / 1e12,
         },
         "precision": precision,
+        "microbatch": largest["microbatch"],
+        "memory_gb": largest["memory_gb"],
+        "fits": largest["fits"],
+        "mfu": mfu,
+        **_training_time(flops, cluster, mfu),
+        "suggestion": suggest_parallelism(config, list(estimators.values()), cluster),
+        **table,
+    }
+
+
+def _plan_stage(
+    config: RunConfig, estimator: MemoryEstimator, tokens: int, cluster: Cluster, mfu: float
+) -> dict[str, Any]:
+    """One stage's layout, memory and time. `config` has the stage's settings at its top level."""
+    parallel = config.parallelism
+    dp_replicate, dp_shard = parallel.degrees(cluster.count, cluster.per_node)
+    data_parallel_size = dp_replicate * dp_shard
+    microbatch_size = config.microbatch_size(data_parallel_size)
+    if config.device_train_microbatch_size == "auto":
+        microbatch_size = estimator.microbatch(parallel, dp_replicate, dp_shard, cluster.memory) or 1
+    memory = estimator.memory(parallel, dp_replicate, dp_shard, microbatch_size)
+    memory_bytes = memory._asdict() | {"total": memory.total}
+    flops = float(estimator.net.flops_per_token() * tokens)
+    return {
         "microbatch": microbatch_size,
+        "accumulation_steps": math.ceil(config.global_train_batch_size / (data_parallel_size * microbatch_size)),
         "memory_gb": {part: size / 1e9 for part, size in memory_bytes.items()},
         "fits": fits(memory, cluster.memory),
-        "mfu": mfu,
-        "hours": seconds / 3600,
-        "time": str(datetime.timedelta(seconds=round(seconds))),
-        "suggestion": suggest_parallelism(config, estimator, cluster),
+        "flops": flops,
+        **_training_time(flops, cluster, mfu),
+        "suggestion": suggest_parallelism(config, [estimator], cluster),
     }
+
+
+def _training_time(flops: float, cluster: Cluster, mfu: float) -> dict[str, Any]:
+    seconds = flops / (mfu * cluster.flops * cluster.count)
+    return {"hours": seconds / 3600, "time": str(datetime.timedelta(seconds=round(seconds)))}
+
+
+def with_stages_as_text(result: dict[str, Any]) -> dict[str, Any]:
+    """A plan for printing, with a few lines in place of each stage's figures. A lone stage only repeats the plan."""
+    if len(result["stages"]) == 1:
+        return {key: value for key, value in result.items() if key not in ("stages", "sources")}
+    stages = {}
+    for index, row in enumerate(result["stages"]):
+        verdict = "fits" if row["fits"] else "does not fit"
+        needs = (
+            f"{row['accumulation_steps']} x {row['microbatch']} sequences on each rank, "
+            f"{row['memory_gb']['total']:.3g} GB ({verdict}), {row['time']}"
+        )
+        sources = [describe_stage_source(name, reading) for name, reading in row["sources"].items()]
+        details = [needs, *sources]
+        if not row["fits"] and row["suggestion"]:
+            details.append(f"it would fit with {row['suggestion']['overrides']}")
+        stages[describe_stage(result, index)] = details
+    return result | {"stages": stages}
 
 
 def _vocab_size(data: DataConfig) -> int:
@@ -104,12 +154,29 @@ def _vocab_size_of_tokenizer(name: str) -> int:
     return load_tokenizer(name).vocab_size
 
 
-def _tokens_per_epoch(data: DataConfig) -> int:
-    total = 0
-    for source in data.named_sources.values():
-        splits = open_dataset(source.path)
-        description = splits[0].description if splits else None
-        if not description or description.get("tokens") is None:
-            raise UserError("An epoch's length follows from prepared data. Give max_duration in tokens, as in 2e9tok.")
-        total += description["tokens"]
-    return total
+def _source_sizes(config: RunConfig) -> dict[str, int | None]:
+    """The tokens of each source, or None if it is not prepared or cannot be reached."""
+    durations = [config.max_duration, *(stage.duration or "" for stage in config.stages)]
+    counts_epochs = any(duration.endswith("ep") for duration in durations)
+    sizes: dict[str, int | None] = dict.fromkeys(config.data.named_sources)
+    if not counts_epochs and not config.stages:
+        return sizes  # such a plan shows no passes, and need not wait for a store
+    for name, source in config.data.named_sources.items():
+        try:
+            splits = open_dataset(source.path)
+        except RunError:
+            if counts_epochs:
+                raise
+            continue
+        if splits and splits[0].description:
+            sizes[name] = splits[0].description.get("tokens")
+    if counts_epochs and None in sizes.values():
+        raise UserError("An epoch's length follows from prepared data. Give durations in tokens, as in 2e9tok.")
+    return sizes
+
+
+def _step_size(stage: Stage, source_sizes: dict[str, int | None]) -> StepSize:
+    """Assumes sequences without padding. An unknown size matters only to a duration in epochs."""
+    tokens_per_step = stage.global_batch_size * stage.seq_len
+    tokens_per_epoch = sum(source_sizes[name] or tokens_per_step for name in stage.mixture)
+    return StepSize(tokens_per_step, tokens_per_epoch / tokens_per_step)

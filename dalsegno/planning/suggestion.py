@@ -1,7 +1,7 @@
 """The search for a parallelism and a microbatch size with which a run fits a cluster."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dalsegno.config.run import RunConfig
@@ -13,19 +13,25 @@ from llm.errors import UserError
 from llm.parallel.tensor import check_tensor_parallel
 
 
-def suggest_parallelism(config: RunConfig, estimator: MemoryEstimator, cluster: Cluster) -> dict[str, Any] | None:
-    """The cheapest settings that fit, as command-line overrides with their memory. None if nothing fits."""
+def suggest_parallelism(
+    config: RunConfig, estimators: Sequence[MemoryEstimator], cluster: Cluster
+) -> dict[str, Any] | None:
+    """The cheapest settings that fit, as command-line overrides with their memory. None if nothing fits.
+
+    There is an estimator for each shape of batch that the stages have, and the settings must fit all of them.
+    """
     num_experts = config.model.moe.num_experts if config.model.moe else 1
     for settings in _candidates(cluster, num_experts):
         try:
-            parallel = _validate(settings, config, estimator, cluster)
+            parallel = _validate(settings, config, estimators[0], cluster)
         except (ValueError, Conflicts, UserError):  # a run would refuse these settings
             continue
-        dp_replicate, dp_shard = parallel.degrees(cluster.count, cluster.per_node)
-        microbatch_size = estimator.microbatch(parallel, dp_replicate, dp_shard, cluster.memory)
-        if microbatch_size is not None:
-            memory = estimator.memory(parallel, dp_replicate, dp_shard, microbatch_size)
-            return {"overrides": _as_overrides(parallel, microbatch_size), "memory_gb": memory.total / 1e9}
+        layout = (parallel, *parallel.degrees(cluster.count, cluster.per_node))
+        sizes = [estimator.microbatch(*layout, cluster.memory) or 0 for estimator in estimators]
+        if all(sizes):
+            peaks = [estimator.memory(*layout, size).total for estimator, size in zip(estimators, sizes, strict=True)]
+            microbatch_size = sizes[0] if len(sizes) == 1 else "auto"
+            return {"overrides": _as_overrides(parallel, microbatch_size), "memory_gb": max(peaks) / 1e9}
     return None
 
 
@@ -59,7 +65,7 @@ def _validate(
     return parallel
 
 
-def _as_overrides(parallel: ParallelConfig, microbatch_size: int) -> str:
+def _as_overrides(parallel: ParallelConfig, microbatch_size: int | str) -> str:
     settings = parallel.model_dump(exclude_defaults=True) | {"strategy": parallel.strategy}
     section = ", ".join(f"{key}: {str(value).lower()}" for key, value in settings.items())
     return f"'parallelism={{{section}}}' device_train_microbatch_size={microbatch_size}"

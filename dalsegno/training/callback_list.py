@@ -1,5 +1,8 @@
 """Build the built-in callbacks that a run's config asks for. Each takes its config section or plain values."""
 
+import functools
+import itertools
+
 import torch
 from composer import Callback
 
@@ -11,7 +14,9 @@ from callbacks.load_balancing import LoadBalancing
 from callbacks.nan_guard import NanGuard
 from callbacks.profiler import Profiler
 from callbacks.sample_generator import SampleGenerator
+from callbacks.source_losses import SourceLosses
 from callbacks.stability_monitor import StabilityMonitor
+from callbacks.stage_switch import StageSwitch
 from callbacks.step_seed import StepSeed
 from callbacks.step_timer import StepTimer
 from callbacks.throughput_monitor import ThroughputMonitor
@@ -36,8 +41,10 @@ from llm.training.step import StepStatus
 
 def build_callbacks(setup: Setup, train_state: TrainState, status: StepStatus, run_store: Store) -> list[Callback]:
     """All but the checkpointer, in the order in which Composer runs them. The user's callbacks follow."""
+    net = train_state.model.net
     return [
-        *_gradient_callbacks(setup, train_state.model.net, status),
+        StageSwitch(setup.schedule, setup.microbatch_sizes, functools.partial(setup.enter_stage, net)),
+        *_gradient_callbacks(setup, net, status),
         *_per_step_callbacks(setup, train_state, status),
         *_occasional_callbacks(setup, train_state, run_store),
     ]
@@ -53,6 +60,9 @@ def _gradient_callbacks(setup: Setup, net: Transformer, status: StepStatus) -> l
     if config.callbacks.stability:
         # Ahead of the update, so that it sees the gradients before they are clipped.
         callbacks.append(StabilityMonitor(net, config.callbacks.stability.batch_interval, status, ranks))
+    source_names = list(setup.data.train.sources)
+    if len(source_names) > 1:
+        callbacks.append(SourceLosses(source_names, setup.parallel_dims))
 
     router_loads = RouterLoads(net, setup.parallel_dims.tp_size) if config.model.moe else None
     update = Update(
@@ -65,7 +75,9 @@ def _gradient_callbacks(setup: Setup, net: Transformer, status: StepStatus) -> l
     callbacks.append(update)
 
     if config.callbacks.nan_guard:
-        callbacks.append(NanGuard(config.callbacks.nan_guard, status))
+        stage_pairs = itertools.pairwise(setup.schedule.stages)
+        changes = [stage.start_step for previous, stage in stage_pairs if not stage.trains_like(previous)]
+        callbacks.append(NanGuard(config.callbacks.nan_guard, status, fresh_starts=changes))
     if router_loads is not None:
         block_indices = list(router_loads.routers)
         callbacks.append(
@@ -114,7 +126,6 @@ def _occasional_callbacks(setup: Setup, train_state: TrainState, run_store: Stor
             train_state,
             setup.data.tokenizer,
             parallel_dims,
-            batch_tokens=setup.microbatch_size * model.net.max_seq_len,
             store_timeout=seconds(config.store_timeout),
         )
         callbacks.append(task_evaluator)
@@ -124,14 +135,18 @@ def _occasional_callbacks(setup: Setup, train_state: TrainState, run_store: Stor
         cache_store = open_store(config.compile_cache)
         reads = ranks.local_rank == 0  # a node's ranks share its disk cache
         writes = ranks.rank == 0
-        callbacks.append(CompileCache(cache_store, config.run_name, parallel_dims.device, reads, writes))
+        boundaries = setup.schedule.boundaries
+        callbacks.append(CompileCache(cache_store, config.run_name, parallel_dims.device, reads, writes, boundaries))
     sampling = config.callbacks.sampling
     if sampling:
-        interval = setup.schedule.to_steps(sampling.interval)
+        interval = setup.schedule.every(sampling.interval)
+        shortest_seq_len = min(stage.seq_len for stage in setup.schedule.stages)
         generator = TextGenerator(model.net, config.objective, setup.data.tokenizer)
         eval_weights = train_state.eval_weights
         callbacks.append(
-            SampleGenerator(sampling, interval, generator, model, eval_weights, run_store, ranks, config.seed)
+            SampleGenerator(
+                sampling, interval, shortest_seq_len, generator, model, eval_weights, run_store, ranks, config.seed
+            )
         )
     return callbacks
 
@@ -152,20 +167,21 @@ def build_checkpointer(
     save_interval: str | None,
     keep_every: int | None,
 ) -> Checkpointer:
-    every_steps = None
+    period = None
     every_seconds = None
     if save_interval is not None:
         _, unit = parse_time(save_interval)
         if unit == "s":
             every_seconds = seconds(save_interval)
         else:
-            every_steps = schedule.to_steps(save_interval)
+            period = schedule.every(save_interval)
     return Checkpointer(
         saver,
         status,
         train_state.tensors,
         progress.snapshot,
-        every_steps=every_steps,
+        period=period,
         every_seconds=every_seconds,
         keep_every=keep_every,
+        boundaries=schedule.boundaries,
     )

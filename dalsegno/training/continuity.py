@@ -4,6 +4,7 @@ from typing import Any
 
 from dalsegno.config.run import RunConfig
 from dalsegno.training.setup import Setup
+from dalsegno.training.stage_history import advise_stages, edits_to_the_past
 from llm.checkpoint.description import TRAINING_ONLY, differences, flatten, layers_by_class_name
 from llm.checkpoint.reader import Checkpoint
 from llm.checkpoint.stored import StoredModel
@@ -12,13 +13,11 @@ from llm.config.model import ModelConfig
 from llm.errors import UserError
 from llm.stores.credentials import redact
 
-# The only keys of `model` that may change on resume.
-_CHANGEABLE_MODEL_KEYS = tuple(f"model.{key}" for key in TRAINING_ONLY)
+# The only keys of `model` that may change on resume. RoPE's are compared step by step, like all that a stage sets.
+_CHANGEABLE_MODEL_KEYS = tuple(f"model.{key}" for key in (*TRAINING_ONLY, "rope_theta", "rope_scaling"))
 # Other keys that may not: they fix what the optimizer's state means, or which sequences each step sees.
 _FIXED_KEYS = (
     "seed",
-    "max_seq_len",
-    "global_train_batch_size",
     "optimizer.name",
     "objective.name",
     "objective.heads",
@@ -62,20 +61,25 @@ def check_resume(setup: Setup, checkpoint: Checkpoint) -> list[str]:
         data_key = "data.path" if config.data.path else "data.sources"
         refused.append(f"{data_key}: other content, names or weights")
 
+    url = checkpoint.store.url
+    heading = f"The checkpoint of step {checkpoint.id.step} in {url} does not fit this run:"
+    edits = edits_to_the_past(setup.schedule, state)
     if refused:
-        url = checkpoint.store.url
         raise _refusal(
-            f"The checkpoint of step {checkpoint.id.step} in {url} does not fit this run:",
-            refused,
+            heading,
+            refused + edits,
             "Undo that, or start over with another run_name or save_folder. There, the same model and tokenizer can "
-            f"begin a new phase from these weights, with load_path={url} load_weights_only=true",
+            f"begin a new phase from these weights, with load_path={url} load_weights_only=true. That starts "
+            "with a new optimizer, and reads the data from its beginning.",
         )
+    if edits:
+        raise _refusal(heading, edits, advise_stages(config, setup.schedule, state))
     return list(changes.values())
 
 
 def check_warm_start(setup: Setup, stored: StoredModel) -> list[str]:
     """Like `check_resume`, for a run that loads only the weights and starts at step 0."""
-    config = setup.config
+    config = setup.config.for_stage(setup.schedule.stages[0])
     description = stored.description
     changes: list[str] = []
     refused: list[str] = []
@@ -105,9 +109,14 @@ def check_warm_start(setup: Setup, stored: StoredModel) -> list[str]:
 def _config_changes(stored_config: dict[str, Any], config: RunConfig) -> dict[str, str]:
     """`key: old -> new` for each setting that differs, by its dotted key."""
     # Validating fills in defaults, so a key added since the checkpoint was written counts as having had its default.
-    old = flatten(RunConfig.model_validate(stored_config).model_dump())
-    new = flatten(redact(config.model_dump()))
+    old = flatten(_with_stages_by_name(RunConfig.model_validate(stored_config).model_dump()))
+    new = flatten(_with_stages_by_name(redact(config.model_dump())))
     return {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)}
+
+
+def _with_stages_by_name(config: dict[str, Any]) -> dict[str, Any]:
+    """With `stages` as a section, so that a change to one key of one stage is named as that."""
+    return config | {"stages": {stage.pop("name"): stage for stage in config["stages"]}}
 
 
 def _changed_classes(stored_config: dict[str, Any], config: RunConfig) -> list[str]:

@@ -44,6 +44,7 @@ def train(config: RunConfig, stop: StopRequest, make_callbacks: Callable[[], Seq
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(watchdog.stop)
         setup = build_setup(config)
+        watchdog.stage_boundaries = setup.schedule.boundaries
         ranks = setup.parallel_dims.ranks
         location = config.save_folder
         if not location:

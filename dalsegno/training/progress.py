@@ -11,7 +11,9 @@ from composer import State, Timestamp
 from callbacks.metrics_file import MetricsFile
 from dalsegno import __version__
 from dalsegno.training.callback_state import CallbackStates
+from dalsegno.training.learning_rate import curve_record
 from dalsegno.training.setup import Setup
+from dalsegno.training.stage_history import stage_records
 from llm.checkpoint.optimizer import OptimizerState
 from llm.checkpoint.saver import SmallFiles
 from llm.stores.credentials import redact
@@ -70,7 +72,9 @@ class Progress:
             },
             "validated_step": self.status.validated_step,
             "callbacks": self.callback_states.state_dict(),
-            "microbatch": self.setup.microbatch_size,
+            "microbatch": self.setup.microbatch_size_after(int(timestamp.batch)),
+            "stages": stage_records(self.setup.schedule),
+            "learning_rate": curve_record(self.setup.lr_curve, int(timestamp.batch)),
             "config": redact(self.setup.config.model_dump(mode="json")),
             "data": data.identity(),
             "tokenizer": data.tokenizer.describe(),

@@ -110,6 +110,12 @@ class _StateLoader:
                     f"The ranks find different checkpoints in {config.load_path}. Name one checkpoints/step-N."
                 )
             if not config.load_weights_only:
+                total_steps = self.setup.schedule.total_steps
+                if total_steps < checkpoint.id.step:
+                    raise UserError(
+                        f"max_duration ends the run at step {total_steps}, and {config.load_path} is at step "
+                        f"{checkpoint.id.step}. Raise it: it counts the steps before the branch too."
+                    )
                 metrics = self._load_training_state(checkpoint)
                 log.info(f"Starting from step {checkpoint.id.step} of {config.load_path}.")
                 return StartingPoint(checkpoint.state, metrics)

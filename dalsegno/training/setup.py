@@ -10,24 +10,29 @@ import torch
 from dalsegno.config.errors import conflicts_as_user_error
 from dalsegno.config.run import RunConfig
 from dalsegno.planning.machine import Machine, configure_machine
-from dalsegno.planning.sizing import MemoryEstimator
+from dalsegno.planning.stage_table import stage_table
 from dalsegno.training.kernel_choice import choose_kernels
 from dalsegno.training.kernel_trials import KernelWorkload
+from dalsegno.training.learning_rate import planned_curve, resumed_curve
 from dalsegno.training.loaders import Data, build_loaders, open_datasets, open_sources, with_vocab_size
+from dalsegno.training.microbatch import MicrobatchSizer
+from dalsegno.training.stage_history import passed_stage_lengths
+from llm.compat.torch import raise_recompile_limit
 from llm.config.base import seconds
 from llm.data.stream.loader import measure_steps
 from llm.data.tokenizer import Tokenizer
-from llm.errors import UserError
 from llm.kernels.choice import Kernels
 from llm.kernels.float8 import use_float8
 from llm.kernels.hardware import peak_flops
-from llm.locate import read_starting_model
+from llm.locate import read_starting_model, read_training_state
 from llm.model.build import check_sublayers
 from llm.model.causality import check_causality
 from llm.model.feed_forwards.backends import choose_backend
 from llm.model.transformer import Transformer
 from llm.objectives.base import Objective
 from llm.objectives.build import build_objective
+from llm.optim.schedules import LearningRateCurve
+from llm.parallel.blocks import MAX_COMPILED_GRAPHS
 from llm.parallel.mesh import ParallelDims, init_distributed
 from llm.parallel.parallelize import parallelize
 from llm.schedule import EvalSchedule, Schedule
@@ -49,36 +54,59 @@ class Setup:
     eval_schedule: EvalSchedule
     peak_flops: float  # of all ranks together
     peak_flops_origin: str  # where that figure comes from, for the summary
-    microbatch_size: int
-    kernels: Kernels
+    lr_curve: LearningRateCurve
+    microbatch_sizes: tuple[int, ...]  # for each stage
+    kernels: tuple[Kernels, ...]  # likewise
 
     def build_model(self) -> LanguageModel:
-        """This rank's shard of the model, with its values not yet set."""
-        config = self.config
+        """This rank's shard of the model, in the first stage, with its values not yet set."""
+        config = self.config.for_stage(self.schedule.stages[0])
         with torch.device("meta"):
             net = Transformer(config.model, config.max_seq_len, self.objective.head_spec)
         if config.float8:
             use_float8(net, config.float8, self.parallel_dims.device, self.parallel_dims.tp_size)
-        net.kernels = self.kernels
+        # Through every stage and back, so that one which a user's layer cannot follow is refused now.
+        for index in reversed(range(len(self.schedule.stages))):
+            self.enter_stage(net, index)
         parallelize(net, self.parallel_dims, self.machine.dtype, self.machine.compile)
         return LanguageModel(net, self.objective, self.machine.dtype)
 
-    def with_stored_microbatch_size(self, stored_state: dict[str, Any] | None) -> "Setup":
+    def enter_stage(self, net: Transformer, index: int) -> None:
+        """Give the network and the validation loaders the settings of this stage."""
+        stage = self.schedule.stages[index]
+        net.set_context(self.config.for_stage(stage).model, stage.seq_len)
+        net.kernels = self.kernels[index]
+
+    def stage_table(self) -> dict[str, Any]:
+        """The stages, with the tokens and passes of each source."""
+        return stage_table(self.schedule, {name: source.num_tokens for name, source in self.data.train.sources.items()})
+
+    def microbatch_size_after(self, step: int) -> int:
+        """The size in the stage of the last of `step` steps, or at step 0 in the first stage."""
+        return self.microbatch_sizes[self.schedule.index_at(step - 1)]
+
+    def resumed_from(self, stored_state: dict[str, Any], is_branch: bool) -> "Setup":
+        """This setup, with what it takes over from a checkpoint. `is_branch` says that it is one of `load_path`."""
+        lr_curve = resumed_curve(self.config, self.schedule, stored_state, is_branch)
+        return dataclasses.replace(self, lr_curve=lr_curve, microbatch_sizes=self._resumed_sizes(stored_state))
+
+    def _resumed_sizes(self, stored_state: dict[str, Any]) -> tuple[int, ...]:
         """Under `auto`, keep a checkpoint's microbatch size as long as it fits. Another would round differently."""
-        if stored_state is None or self.config.device_train_microbatch_size != "auto":
-            return self
-        stored_size = stored_state.get("microbatch", self.microbatch_size)
-        if stored_size == self.microbatch_size:
-            return self
-        local_batch_size = self.schedule.at(stored_state["step"]).global_batch_size // self.parallel_dims.dp_size
-        if stored_size < self.microbatch_size and local_batch_size % stored_size == 0:
-            return dataclasses.replace(self, microbatch_size=stored_size)
-        log.info(f"The microbatch was {stored_size} sequences, and on this layout it is {self.microbatch_size}.")
-        return self
+        size = self.microbatch_size_after(stored_state["step"])
+        stored_size = stored_state.get("microbatch", size)
+        if self.config.device_train_microbatch_size != "auto" or stored_size == size:
+            return self.microbatch_sizes
+        trained = self.schedule.last_trained(stored_state["step"])
+        local_batch_size = trained.global_batch_size // self.parallel_dims.dp_size
+        if stored_size > size or local_batch_size % stored_size != 0:
+            log.info(f"The microbatch was {stored_size} sequences, and on this layout it is {size}.")
+            return self.microbatch_sizes
+        pairs = zip(self.schedule.stages, self.microbatch_sizes, strict=True)
+        return tuple(stored_size if stage.batch_shape == trained.batch_shape else chosen for stage, chosen in pairs)
 
 
 def build_setup(config: RunConfig) -> Setup:
-    """Join the other ranks, open or prepare the data, and choose the microbatch size and the kernels."""
+    """Join the other ranks, open or prepare the data, and choose each stage's microbatch size and kernels."""
     machine = configure_machine(config)
     if config.model.moe:
         # Called for its check, so that an unusable back end is refused before any data is touched.
@@ -97,14 +125,15 @@ def build_setup(config: RunConfig) -> Setup:
     datasets = open_datasets(config.data, sources, stage.seq_len, store_timeout, ranks)
 
     step_sizes = [measure_steps(datasets.train, stage) for stage in config.resolved_stages]
+    start_step, passed_lengths = ranks.on_rank_zero(lambda: _read_progress(config))
     with conflicts_as_user_error():
-        schedule = config.build_schedule(step_sizes)
-        config.phases(schedule)  # checks that the warm-up and the decay fit into the run
+        schedule = config.build_schedule(step_sizes, passed_lengths)
+        lr_curve = planned_curve(config, schedule)
     eval_interval = None if config.eval_interval is None else schedule.every(config.eval_interval)
 
     objective = build_objective(config.objective, config.model, config.seed)
     check_sublayers(config.model, objective.head_spec.causal, config.data.document_masking)
-    check_causality(config.model, config.max_seq_len, objective.head_spec)
+    check_causality(config.model, config.longest_seq_len, objective.head_spec)
     data = build_loaders(
         config.data,
         sources,
@@ -118,9 +147,11 @@ def build_setup(config: RunConfig) -> Setup:
     )
 
     local_peak_flops, peak_flops_origin = peak_flops(machine.device, machine.dtype)
-    microbatch_size = _choose_microbatch_size(config, machine, parallel_dims)
-    workload = KernelWorkload.from_config(config, machine, microbatch_size)
-    kernels = ranks.on_rank_zero(lambda: choose_kernels(workload))
+    microbatch_sizes = MicrobatchSizer(config, machine, parallel_dims).choose(schedule, start_step)
+    num_shapes = len({stage.batch_shape for stage in schedule.stages})
+    if num_shapes > 1:
+        raise_recompile_limit(num_shapes * MAX_COMPILED_GRAPHS)
+    kernels = ranks.on_rank_zero(lambda: _choose_kernels_by_stage(config, machine, schedule, microbatch_sizes))
     return Setup(
         config=config,
         machine=machine,
@@ -131,30 +162,32 @@ def build_setup(config: RunConfig) -> Setup:
         eval_schedule=EvalSchedule(config.eval_first, eval_interval, schedule.total_steps),
         peak_flops=ranks.sum([local_peak_flops])[0],
         peak_flops_origin=peak_flops_origin,
-        microbatch_size=microbatch_size,
+        lr_curve=lr_curve,
+        microbatch_sizes=microbatch_sizes,
         kernels=kernels,
     )
 
 
-def _choose_microbatch_size(config: RunConfig, machine: Machine, parallel_dims: ParallelDims) -> int:
-    """The configured size, or under `auto` the largest that is estimated to fit on every rank."""
-    local_batch_size = config.first_stage.global_batch_size // parallel_dims.dp_size
-    configured_size = config.device_train_microbatch_size
-    if configured_size is None:
-        return local_batch_size
-    if configured_size != "auto":
-        return min(configured_size, local_batch_size)
+def _read_progress(config: RunConfig) -> tuple[int, list[int]]:
+    """The step at which a run with stages will start, and the lengths of the stages that it has been through."""
+    if len(config.stages) < 2:
+        return 0, []
+    load_path = None if config.load_weights_only else config.load_path
+    state = read_training_state(config.save_folder, load_path, seconds(config.store_timeout))
+    if state is None:
+        return 0, []
+    return state["step"], passed_stage_lengths(config, state)
 
-    capacity = min(parallel_dims.ranks.all_gather(machine.memory))
-    replicas = parallel_dims.dp_replicate_size
-    shards = parallel_dims.dp_shard_size
-    estimator = MemoryEstimator(config, machine.device.type == "cuda", machine.dtype, machine.compile)
-    largest_size = estimator.microbatch(config.parallelism, replicas, shards, capacity)
-    if largest_size:
-        return largest_size
-    needed = estimator.memory(config.parallelism, replicas, shards, 1).total
-    raise UserError(
-        f"device_train_microbatch_size: even one sequence takes about {needed / 1e9:.3g} of a rank's "
-        f"{capacity / 1e9:.3g} GB. `dalsegno plan` suggests a layout that fits; a number in place of auto tries "
-        "regardless."
-    )
+
+def _choose_kernels_by_stage(
+    config: RunConfig, machine: Machine, schedule: Schedule, microbatch_sizes: tuple[int, ...]
+) -> tuple[Kernels, ...]:
+    """Stages whose microbatches have the same shape share one choice."""
+    shapes = [(size, stage.seq_len) for stage, size in zip(schedule.stages, microbatch_sizes, strict=True)]
+    kernels_by_shape = {}
+    for stage, shape in zip(schedule.stages, shapes, strict=True):
+        if shape not in kernels_by_shape:
+            microbatch_size, _ = shape
+            workload = KernelWorkload.from_config(config.for_stage(stage), machine, microbatch_size)
+            kernels_by_shape[shape] = choose_kernels(workload)
+    return tuple(kernels_by_shape[shape] for shape in shapes)

@@ -53,7 +53,9 @@ def start_attempt(
     start = restore(setup, folder, train_state)
     if start.state is None:
         train_state = rebuild_custom_optimizer(train_state, config.optimizer)
-    setup = setup.with_stored_microbatch_size(start.state)
+    else:
+        setup = setup.resumed_from(start.state, is_branch=not start.saved)
+    setup.enter_stage(train_state.model.net, setup.schedule.index_at(start.step - 1))
     skipped_ranges = [rollback.skip for rollback in folder.rollbacks]
     setup.data.train.seek(start.step, start.position, skipped_ranges)
     config_yaml = yaml.safe_dump(redact(config.model_dump(mode="json")), sort_keys=False)
@@ -79,7 +81,7 @@ def _build_attempt(
     loggers: list[LoggerDestination] = []
     if folder.ranks.rank == 0:
         metrics_file = MetricsFile(folder.disk.local_path("metrics.jsonl"), start.metrics, start.step)
-        console = ConsoleLogger(setup.schedule.to_steps(config.console_log_interval))
+        console = ConsoleLogger(setup.schedule.every(config.console_log_interval), setup.schedule)
         trackers = build_loggers(
             config.loggers,
             folder,
@@ -91,7 +93,7 @@ def _build_attempt(
         loggers = [metrics_file, console, *trackers]
 
     progress = Progress(setup, status, callback_states, train_state.optimizer_state, metrics_file)
-    retention = Retention(config.save_num_checkpoints_to_keep, config.save_keep_best)
+    retention = Retention(config.save_num_checkpoints_to_keep, config.save_keep_best, tuple(setup.schedule.boundaries))
     saver = Saver(folder, CheckpointHistory(folder, retention, start.history))
     checkpointer = None
     if config.save_folder:
@@ -120,21 +122,12 @@ def _build_trainer(
     algorithms: Sequence[Algorithm],
 ) -> Trainer:
     config = setup.config
-    total_steps = setup.schedule.total_steps
-    warmup_steps, decay_steps = config.phases(setup.schedule)
-    lr_scheduler = build_lr_scheduler(
-        config.scheduler,
-        train_state.optimizer,
-        start_step=start_step,
-        total_steps=total_steps,
-        warmup_steps=warmup_steps,
-        decay_steps=decay_steps,
-    )
+    microbatch_size = setup.microbatch_size_after(start_step)
     evaluators = build_evaluators(
         setup.data.validation,
         train_state.eval_weights.averages,
         setup.eval_schedule,
-        setup.microbatch_size,
+        microbatch_size,
         setup.parallel_dims,
     )
     return build_composer_trainer(
@@ -142,11 +135,11 @@ def _build_trainer(
         seed=config.seed,
         model=train_state.model,
         optimizer=train_state.optimizer,
-        lr_scheduler=lr_scheduler,
+        lr_scheduler=build_lr_scheduler(setup.lr_curve, train_state.optimizer, start_step),
         train_loader=setup.data.train,
         evaluators=evaluators,
-        total_steps=total_steps,
-        microbatch_size=setup.microbatch_size,
+        total_steps=setup.schedule.total_steps,
+        microbatch_size=microbatch_size,
         precision=setup.machine.precision,
         parallel_dims=setup.parallel_dims,
         callbacks=callbacks,

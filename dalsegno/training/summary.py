@@ -1,15 +1,16 @@
 """The summary of a run that is printed before its first step."""
 
 import logging
+from typing import Any
 
 from torch.optim import Optimizer
 
+from dalsegno.planning.stage_table import describe_stage, describe_stage_source
 from dalsegno.training.kernel_choice import describe_kernels
 from dalsegno.training.setup import Setup
 from llm.config.custom import class_name_of
 from llm.config.model import ModelConfig
 from llm.config.optim import OptimizerConfig
-from llm.data.stream.loader import TrainLoader, mean_sequence_length, sequence_shares
 from llm.model.feed_forwards.backends import choose_backend
 from llm.model.transformer import Transformer
 from llm.schedule import Schedule
@@ -22,23 +23,21 @@ def log_summary(setup: Setup, net: Transformer, optimizer: Optimizer) -> None:
     config = setup.config
     machine = setup.machine
     schedule = setup.schedule
-    stage = schedule.at(0)
-    passes = _passes_by_source(setup.data.train, schedule)
+    table = setup.stage_table()
 
     lines = [("model", _describe_model(config.model, net))]
     moe = config.model.moe
     if moe:
         backend, _ = choose_backend(config.model, machine.device, machine.dtype, config.parallelism.expert_degree)
         lines.append(("experts", f"{moe.top_k} of {moe.num_experts}, {moe.balance} balancing, {backend} back end"))
-    batch = f"{stage.global_batch_size} sequences of {stage.seq_len} tokens"
     lines += [
         ("layout", _describe_layout(setup)),
-        ("batch", f"{batch}, {setup.microbatch_size} at a time on each rank"),
+        *_describe_batches(setup, table),
         ("duration", _describe_duration(schedule, net)),
         ("optimizer", _describe_optimizer(config.optimizer, optimizer)),
         ("tokenizer", str(setup.data.tokenizer)),
     ]
-    for description in _describe_sources(setup.data.train, schedule, passes):
+    for description in _describe_sources(table):
         lines.append(("data", description))
     validation_sets = [f"{name}, {len(loader)} batches" for name, loader in setup.data.validation.items()]
     lines += [
@@ -46,12 +45,10 @@ def log_summary(setup: Setup, net: Transformer, optimizer: Optimizer) -> None:
         ("MFU against", f"{_format_teraflops(setup.peak_flops)} TFLOP/s ({setup.peak_flops_origin})"),
         ("saving to", config.save_folder or "nowhere"),
     ]
-    table = "\n".join(f"  {label:<12}{text}" for label, text in lines)
-    log.info(f"Run {config.run_name}\n{table}")
+    summary = "\n".join(f"  {label:<12}{text}" for label, text in lines)
+    log.info(f"Run {config.run_name}\n{summary}")
 
-    repeated = [f"{name} is seen {count:.2f} times" for name, count in passes.items() if count > 1.01]
-    if repeated:
-        log.warning(f"The run is longer than its data: {'; '.join(repeated)}.")
+    _warn_of_repeated_data(table, schedule)
     for warning in config.model.warnings():
         log.warning(warning)
 
@@ -67,7 +64,7 @@ def _describe_layout(setup: Setup) -> str:
     parts = [setup.parallel_dims.describe(), setup.machine.precision]
     if setup.config.float8:
         parts.append(f"{setup.config.float8} float8")
-    parts += describe_kernels(setup.kernels)
+    parts += describe_kernels(setup.kernels[0])
     parts.append("compiled" if setup.machine.compile else "not compiled")
     return ", ".join(parts)
 
@@ -95,25 +92,42 @@ def _describe_optimizer(config: OptimizerConfig, optimizer: Optimizer) -> str:
     return f"{name} at {', '.join(learning_rates)}"
 
 
-def _passes_by_source(loader: TrainLoader, schedule: Schedule) -> dict[str, float]:
-    """How many times the run reads each source."""
-    stage = schedule.at(0)
-    total_sequences = schedule.total_steps * stage.global_batch_size
-    shares = sequence_shares(loader.sources, stage.weights)
-    return {name: total_sequences * shares[name] / source.num_sequences for name, source in loader.sources.items()}
+def _describe_batches(setup: Setup, table: dict[str, Any]) -> list[tuple[str, str]]:
+    """The line of the batch or, in a run with stages, lines for each stage and for the sources that it reads."""
+    if not setup.config.stages:
+        stage = setup.schedule.stages[0]
+        batch = f"{stage.global_batch_size} sequences of {stage.seq_len} tokens"
+        return [("batch", f"{batch}, {setup.microbatch_sizes[0]} at a time on each rank")]
+    lines = []
+    for index, row in enumerate(table["stages"]):
+        parts = [describe_stage(table, index), f"{setup.microbatch_sizes[index]} at a time on each rank"]
+        if setup.kernels[index] != setup.kernels[0]:
+            parts += describe_kernels(setup.kernels[index])
+        lines.append(("stage", ", ".join(parts)))
+        lines += [("", f"  {describe_stage_source(name, reading)}") for name, reading in row["sources"].items()]
+    return lines
 
 
-def _describe_sources(loader: TrainLoader, schedule: Schedule, passes: dict[str, float]) -> list[str]:
-    shares = sequence_shares(loader.sources, schedule.at(0).weights)
-    mean_length = mean_sequence_length(loader.sources, shares)
+def _describe_sources(table: dict[str, Any]) -> list[str]:
+    total_tokens = sum(row["tokens"] for row in table["stages"])
     descriptions = []
-    for name, source in loader.sources.items():
-        description = f"{source.num_tokens:,} tokens, {passes[name]:.2f} passes"
-        if len(loader.sources) > 1:
-            token_share = shares[name] * source.num_tokens / source.num_sequences / mean_length
-            description = f"{name} ({token_share:.0%} of tokens): {description}"
+    for name, source in table["sources"].items():
+        description = f"{source['size']:,} tokens, {source['passes']:.2f} passes"
+        if len(table["sources"]) > 1:
+            description = f"{name} ({source['tokens'] / total_tokens:.0%} of tokens): {description}"
         descriptions.append(description)
     return descriptions
+
+
+def _warn_of_repeated_data(table: dict[str, Any], schedule: Schedule) -> None:
+    """A duration such as `1ep` is rounded up to a whole step, so a small excess within one step is not reported."""
+    largest_step = max(size.tokens_per_step for size in schedule.step_sizes)
+    repeated = []
+    for name, source in table["sources"].items():
+        if source["passes"] > 1.01 or source["tokens"] > source["size"] + largest_step:
+            repeated.append(f"{name} is seen {source['passes']:.2f} times")
+    if repeated:
+        log.warning(f"The run is longer than its data: {'; '.join(repeated)}.")
 
 
 def _format_teraflops(flops: float) -> str:

@@ -21,14 +21,13 @@ def build_task_evaluator(
     tokenizer: Tokenizer,
     parallel_dims: ParallelDims,
     *,
-    batch_tokens: int,
     store_timeout: float,
 ) -> TaskEvaluator:
-    """One callback scores all the tasks, in forward passes of up to `batch_tokens` tokens."""
+    """One callback scores all the tasks, in forward passes with up to as many tokens as a microbatch."""
     if eval_schedule.interval is None and not eval_schedule.first:
         raise UserError("eval_tasks would never be scored. Set eval_interval or eval_first.")
     tasks = {name: _load_task(config, tokenizer, parallel_dims, store_timeout) for name, config in configs.items()}
-    return TaskEvaluator(tasks, train_state.model, train_state.eval_weights, batch_tokens, eval_schedule.is_due)
+    return TaskEvaluator(tasks, train_state.model, train_state.eval_weights, eval_schedule.is_due)
 
 
 def _load_task(

@@ -48,7 +48,7 @@ def build_train_state(
     optimizer_state = check_optimizer_state(model.net, optimizer, new_optimizer, parallel_dims.ranks)
     averages = {}
     for name, config in average_configs.items():
-        averages[name] = WeightAverage(config, schedule.to_steps(config.start), schedule.to_steps(config.period))
+        averages[name] = WeightAverage(config, schedule.to_steps(config.start), schedule.every(config.period))
     return TrainState(model, optimizer, optimizer_state, EvalWeights(model.net, optimizer, averages))
 
 

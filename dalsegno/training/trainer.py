@@ -13,11 +13,10 @@ from callbacks.weight_averaging import AverageEvalLoader
 from llm.batch import Batch, split_batch
 from llm.compat import composer as composer_compat
 from llm.compat.torch import keep_compile_cache, skip_ddp_timings
-from llm.config.optim import SchedulerConfig
 from llm.data.stream.loader import TrainLoader, ValidationLoader
 from llm.errors import UserError
 from llm.optim.averages import WeightAverage
-from llm.optim.schedules import lr_multiplier
+from llm.optim.schedules import LearningRateCurve
 from llm.parallel.mesh import ParallelDims
 from llm.schedule import EvalSchedule
 from llm.training.composer_model import LanguageModel
@@ -68,22 +67,9 @@ class InPlaceCPU(DeviceCPU):
         return optimizer
 
 
-def build_lr_scheduler(
-    config: SchedulerConfig,
-    optimizer: torch.optim.Optimizer,
-    *,
-    start_step: int,
-    total_steps: int,
-    warmup_steps: int,
-    decay_steps: int,
-) -> LambdaLR:
+def build_lr_scheduler(curve: LearningRateCurve, optimizer: torch.optim.Optimizer, start_step: int) -> LambdaLR:
     """A torch scheduler, because Composer's schedulers read the step count before it advances, and lag one step."""
-
-    def multiplier(steps_since_start: int) -> float:
-        step = start_step + steps_since_start
-        return lr_multiplier(config, step, total=total_steps, warmup=warmup_steps, decay=decay_steps)
-
-    return LambdaLR(optimizer, multiplier)
+    return LambdaLR(optimizer, lambda steps_since_start: curve.at(start_step + steps_since_start))
 
 
 def build_evaluators(

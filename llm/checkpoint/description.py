@@ -54,6 +54,16 @@ class ModelDescription(Section):
         masks = {key: value for key, value in config["data"].items() if key in _MASK_KEYS}
         return cls(model=config["model"], max_seq_len=config["max_seq_len"], objective=config["objective"], masks=masks)
 
+    @classmethod
+    def from_checkpoint_state(cls, state: Mapping[str, Any]) -> Self:
+        """The model of a checkpoint's `state.json`, with the length and RoPE of the stage of its last step."""
+        config = state["config"]
+        begun = [stage for stage in state.get("stages", []) if stage["start_step"] < state["step"]]
+        if begun:  # release 1 stored no stages
+            rope = {key: begun[-1][key] for key in ("rope_theta", "rope_scaling")}
+            config = config | {"max_seq_len": begun[-1]["max_seq_len"], "model": config["model"] | rope}
+        return cls.from_run_config(config)
+
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Turn nested dicts into one dict with dotted keys."""

@@ -16,10 +16,11 @@ class Retention:
 
     last: int  # how many of the newest to keep; -1 keeps all
     best: bool = False  # whether to keep the one with the lowest validation loss
+    steps: tuple[int, ...] = ()  # kept for good, also if they were saved before a stage was added after them
 
     def pinned(self, manifests: list[Manifest]) -> set[CheckpointId]:
         """The checkpoints kept whatever their age: permanent ones, the best, and the one a rollback would return to."""
-        pinned = {manifest.id for manifest in manifests if manifest.permanent}
+        pinned = {manifest.id for manifest in manifests if manifest.permanent or manifest.step in self.steps}
         healthy = [manifest.id for manifest in manifests if not manifest.suspect]
         if healthy:
             pinned.add(healthy[-1])

@@ -45,7 +45,7 @@ class CheckpointModel(StoredModel):
 
     @functools.cached_property
     def description(self) -> ModelDescription:
-        return ModelDescription.from_run_config(self.checkpoint.state["config"])
+        return ModelDescription.from_checkpoint_state(self.checkpoint.state)
 
     def tokenizer(self) -> Tokenizer:
         return self.checkpoint.tokenizer()

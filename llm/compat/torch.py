@@ -100,6 +100,7 @@ def maybe_mark_dynamic(tensor: Tensor, dim: int) -> None:
 def raise_recompile_limit(limit: int) -> None:
     """Allow at least this many compiled graphs of one function. Beyond the limit, it would run uncompiled."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, limit)
+    torch._dynamo.config.accumulated_recompile_limit = max(torch._dynamo.config.accumulated_recompile_limit, limit)
 
 
 def compiler_knows_cudnn_layout() -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from llm.config.base import Interval, Name, Section
+from llm.config.rope import RopeScaling
 
 
 class StageConfig(Section):
@@ -14,11 +15,16 @@ class StageConfig(Section):
     """Names the stage in the log, the plan and the report."""
     duration: Interval | None = None
     """The stage's length, in `ba`, `tok`, `ep` or `dur`. The last stage needs none: it runs to `max_duration`."""
-    weights: dict[Name, NonNegativeFloat] | None = None
-    """The whole mixture: the weight of each of `data.sources`. A source that is left out has the weight 0."""
+    weights: dict[Name, NonNegativeFloat | None] | None = None
+    """The whole mixture: the weight of each of `data.sources`. A source that is left out has the weight 0.
+
+    With `null` for each weight, the sources that are named count by their sizes.
+    """
     global_train_batch_size: PositiveInt | None = None
     """Sequences in a step, over all ranks."""
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     """The sequence length."""
     rope_theta: PositiveFloat | None = None
     """In place of `model.rope_theta`."""
+    rope_scaling: RopeScaling | None = None
+    """In place of `model.rope_scaling`. `{name: linear, factor: 1}` ends the scaling of the stages before."""

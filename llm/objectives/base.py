@@ -18,6 +18,7 @@ class LossOutput(NamedTuple):
     nll: Tensor  # the main term summed over the targets, and not divided by their number
     routing: dict[int, Routing]  # the routers' statistics, by layer
     elbo: Tensor | None = None  # in validation, if `nll` is not a likelihood: the sum of an upper bound on one
+    sequence_nll: Tensor | None = None  # [B] if the batch has `sources`: `nll` for each sequence, with no gradient
 
 
 class Objective(Protocol):

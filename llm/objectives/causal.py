@@ -63,9 +63,10 @@ class CausalObjective(abc.ABC):
             with_routing=True,
         )
         targets = batch["targets"]
-        nll = F.cross_entropy(
-            logits.detach().flatten(0, 1), targets.flatten(), ignore_index=IGNORE_INDEX, reduction="sum"
+        token_nll = F.cross_entropy(
+            logits.detach().flatten(0, 1), targets.flatten(), ignore_index=IGNORE_INDEX, reduction="none"
         )
+        sequence_nll = token_nll.view(targets.shape).sum(dim=1) if "sources" in batch else None
 
         is_scored = targets != IGNORE_INDEX
         count = global_count(batch, "targets")
@@ -73,7 +74,8 @@ class CausalObjective(abc.ABC):
         for name, losses in self._named_token_losses(logits, batch).items():
             terms[name] = losses.float().where(is_scored, 0.0).sum() / count
         loss = torch.stack(list(terms.values())).sum()
-        return with_router_losses(net, batch, LossOutput(loss, terms, nll, routing))
+        output = LossOutput(loss, terms, token_nll.sum(), routing, sequence_nll=sequence_nll)
+        return with_router_losses(net, batch, output)
 
     def _named_token_losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
         """Call `token_losses`, and refuse a result that would broadcast, such as a mean."""

@@ -16,7 +16,7 @@ from llm.batch import Batch
 from llm.model.feed_forwards.router import Routing
 from llm.model.transformer import HeadSpec, Transformer
 from llm.objectives.base import LossOutput, global_count, with_router_losses
-from llm.objectives.fused_loss import IGNORE_INDEX, fused_loss
+from llm.objectives.fused_loss import IGNORE_INDEX, FusedLossOutput, fused_loss
 from llm.seeds import derive_seed
 
 if TYPE_CHECKING:
@@ -77,9 +77,12 @@ class FlowMatching:
         jump_rate = None
         if self.config.loss == "generalized_kl":
             jump_rate = self.jump_rate(batch["time"])
-        loss_sum, routing = self._summed_loss(net, batch, batch["noised"], batch["time"], jump_rate)
-        loss = loss_sum / global_count(batch, "targets")
-        output = with_router_losses(net, batch, LossOutput(loss, {"language": loss}, loss_sum.detach(), routing))
+        losses, routing = self._losses(net, batch, batch["noised"], batch["time"], jump_rate)
+        loss = losses.total / global_count(batch, "targets")
+        output = with_router_losses(net, batch, LossOutput(loss, {"language": loss}, losses.total.detach(), routing))
+        if "sources" in batch:
+            sequence_nll = losses.nll.view(batch["targets"].shape).sum(dim=1)
+            output = output._replace(sequence_nll=sequence_nll if jump_rate is None else sequence_nll * jump_rate)
         if "validation" in batch:
             output = output._replace(elbo=self.elbo(net, batch))
         return output
@@ -104,8 +107,8 @@ class FlowMatching:
             noised = self._add_noise(input_ids, targets, clean_probability, generators)
             time = (clean_probability ** (1 / self.config.exponent)).float()
             jump_rate = 1 / (1 - clean_probability)  # per unit of that probability, not of time
-            loss_sum, _ = self._summed_loss(net, batch, noised.to(device), time.to(device), jump_rate.to(device))
-            bound += loss_sum
+            losses, _ = self._losses(net, batch, noised.to(device), time.to(device), jump_rate.to(device))
+            bound += losses.total
         return bound / num_levels
 
     def _add_noise(
@@ -118,16 +121,16 @@ class FlowMatching:
         noised_targets = torch.where(draws < clean_probability[:, None], targets, noise)
         return torch.where(targets == IGNORE_INDEX, input_ids, noised_targets)
 
-    def _summed_loss(
+    def _losses(
         self, net: Transformer, batch: Batch, noised: Tensor, time: Tensor, jump_rate: Tensor | None
-    ) -> tuple[Tensor, dict[int, Routing]]:
-        """The summed cross-entropy or, given each sequence's jump rate [B], the generalized KL."""
+    ) -> tuple[FusedLossOutput, dict[int, Routing]]:
+        """The cross-entropy or, given each sequence's jump rate [B], the generalized KL."""
         readout = functools.partial(fused_loss, targets=batch["targets"])
         if jump_rate is not None:
             readout = functools.partial(readout, current=noised, weights=jump_rate[:, None].expand_as(noised))
         # Without padding, attention needs no mask and takes its fastest kernel.
         lengths = batch["lengths"] if batch["padded"] else None
-        losses, routing = net(
+        return net(
             noised,
             readout,
             documents=batch.get("documents"),
@@ -136,7 +139,6 @@ class FlowMatching:
             time=time,
             with_routing=True,
         )
-        return losses.total, routing
 
 
 def _sequence_generators(positions: Tensor, seed: object) -> list[torch.Generator]:

@@ -57,6 +57,8 @@ class NextToken:
         if self.z_loss:
             terms["z"] = (losses.z * weights.flatten()).sum() / counts[0]
         output = LossOutput(losses.total / counts[0], terms, nll_per_head[0], routing)
+        if "sources" in batch:
+            output = output._replace(sequence_nll=losses.nll.view(targets.shape)[0].sum(dim=1))
         return with_router_losses(net, batch, output)
 
 

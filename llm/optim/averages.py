@@ -11,6 +11,7 @@ from llm.config.callbacks import AverageConfig
 from llm.optim.schedule_free import ScheduleFree
 from llm.parallel.fsdp import reshard
 from llm.parallel.shards import local_shard
+from llm.schedule import Period
 
 
 @dataclass
@@ -19,7 +20,7 @@ class WeightAverage:
 
     config: AverageConfig
     start: int  # the step at which it starts
-    period: int  # steps between updates
+    period: Period  # between updates
     values: dict[str, Tensor] = field(default_factory=dict)  # sharded like the parameters; empty until it starts
     steps: int = 0  # optimizer steps since it started
     updates: int = 0

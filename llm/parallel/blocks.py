@@ -14,7 +14,7 @@ from llm.parallel.tensor import with_local_parameters
 Forward = Callable[..., Any]
 
 # All blocks share one function, so each kind of block and each shape of microbatch counts against this limit.
-_MAX_COMPILED_GRAPHS = 64
+MAX_COMPILED_GRAPHS = 64
 # Selective checkpointing saves the outputs of these operators, which are expensive to recompute for their size.
 _EXPENSIVE_OPS = ("scaled_dot_product", "flex_attention", "varlen_attn", "dalsegno.convolve", "reduce_scatter")
 # It saves the routing too. Recomputed scores can round differently, and a near tie would then go to another expert.
@@ -56,7 +56,7 @@ def compile_and_checkpoint(block: Any, recompute: str, compile: bool, tensor_par
 
 def _compile(block: Block, recompute: str, d_model: int) -> Forward:
     """The block's compiled forward. Selective checkpointing lies inside it, because the compiler must see it."""
-    raise_recompile_limit(_MAX_COMPILED_GRAPHS)
+    raise_recompile_limit(MAX_COMPILED_GRAPHS)
     if recompute != "selective":
         return torch.compile(block.forward, dynamic=False)
     # Without `fullgraph`, a graph break would leave the whole block uncompiled, in silence.

@@ -171,6 +171,8 @@ class TrainLoader:
             tokens_per_source[slot.source_index] += length
         for name, num_tokens in zip(self.sources, tokens_per_source, strict=True):
             batch["counts"][f"tokens/{name}"] = num_tokens
+        if len(sources) > 1:
+            batch["sources"] = torch.tensor([slot.source_index for slot in slots])
         batch["span"] = (start, start + stage.global_batch_size)
         return self.pipeline.prepare_and_pin(batch)
 
