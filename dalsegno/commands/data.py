@@ -130,6 +130,9 @@ def merge(
 def inspect(
     path: Annotated[str, Argument(help="A data set, a run folder, a checkpoint or an exported model.")],
     rows: Annotated[int, Option(min=0, help="How many of a data set's first sequences to show as text.")] = 2,
+    max_shards: Annotated[
+        int | None, Option(min=1, help="Verify only this many shards of each split, evenly spread. By default, all.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Describe a data set, run or model, and verify its checksums.
@@ -138,6 +141,6 @@ def inspect(
     """
     from dalsegno.commands import inspection
 
-    result = inspection.inspect(path, rows)
+    result = inspection.inspect(path, rows, max_shards)
     show(result, as_json)
     raise typer.Exit(0 if result["ok"] else EXIT_FAILED)

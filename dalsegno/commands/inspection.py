@@ -1,9 +1,10 @@
 """The work of `dalsegno inspect`: describe a data set, run, checkpoint or exported model, and verify every byte."""
 
 import json
+import logging
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from llm.checkpoint.reader import Checkpoint, find_checkpoints, list_checkpoints
@@ -12,38 +13,51 @@ from llm.checkpoint.stored import EXPORT_FILE, ExportedModel
 from llm.data.dataset import Split, open_dataset
 from llm.data.mds_reader import read_row
 from llm.data.shard_files import open_shard
-from llm.errors import Corrupt, UserError, check_version
+from llm.errors import AccessDenied, Corrupt, UserError, check_version
 from llm.stores import Store, open_store
 
 Report = dict[str, Any]
 
 _CHECKPOINT_FOLDER = re.compile(r"(^|/)(step-\d+|checkpoints)/?$")
+_MAX_FAULTS = 100  # in one split; after these, verification stops
+_LARGE_SPLIT_BYTES = 100 * 10**9
+
+log = logging.getLogger("dalsegno")
 
 
-def inspect(location: str, rows: int = 2) -> Report:
+def inspect(location: str, rows: int = 2, max_shards: int | None = None) -> Report:
     """Describe whatever is stored at `location`. The report's `ok` is False if anything is damaged.
 
-    For a data set, the report has the first `rows` sequences of each split as text.
+    For a data set, the report has the first `rows` sequences of each split as text. With `max_shards`, only that many
+    shards of each split are verified.
     """
     store = open_store(location)
-    run_record = store.read_json(RUN_FILE)
+    run_record = _read_json_if_allowed(store, RUN_FILE)
     if run_record:
         check_version(f"The run folder {store.url}", run_record.get("version"), RUN_VERSION)
         return _describe_run(store)
 
-    export_record = store.read_json(EXPORT_FILE)
+    export_record = _read_json_if_allowed(store, EXPORT_FILE)
     if export_record is not None:
         return _describe_export(ExportedModel(store, export_record))
 
     splits = open_dataset(location)
     if splits:
-        return _describe_dataset(store.url, splits, rows)
+        return _describe_dataset(store.url, splits, rows, max_shards)
 
     if _CHECKPOINT_FOLDER.search(location) or store.list("checkpoints"):
         checkpoints = [_describe_checkpoint(checkpoint) for checkpoint in find_checkpoints(location)]
         return {"type": "checkpoint", "path": store.url, "ok": _all_intact(checkpoints), "checkpoints": checkpoints}
 
     raise UserError(f"There is no data set, run or checkpoint at {location}.")
+
+
+def _read_json_if_allowed(store: Store, key: str) -> Any:
+    """Without the right to list, a missing file is denied. If all files are, `open_dataset` says so."""
+    try:
+        return store.read_json(key)
+    except AccessDenied:
+        return None
 
 
 def _select(mapping: Mapping[str, Any], *keys: str) -> Report:
@@ -132,12 +146,12 @@ def _latest_metrics(store: Store) -> Report:
     return _select(metrics, "step", "tokens", "loss/train/total", "loss/eval")
 
 
-def _describe_dataset(url: str, splits: Iterable[Split | None], rows: int) -> Report:
+def _describe_dataset(url: str, splits: Iterable[Split | None], rows: int, max_shards: int | None) -> Report:
     """Describe the training and validation splits, either of which may be absent."""
     split_reports = {}
     for name, split in zip(("train", "val"), splits, strict=True):
         if split:
-            split_reports[name] = _describe_split(split, rows)
+            split_reports[name] = _describe_split(split, rows, max_shards)
 
     totals = {}
     for key in ("documents", "tokens", "rows"):
@@ -149,8 +163,20 @@ def _describe_dataset(url: str, splits: Iterable[Split | None], rows: int) -> Re
     return {"type": "data set", "path": url, "ok": ok, **totals, "splits": split_reports}
 
 
-def _describe_split(split: Split, rows: int) -> Report:
-    """Read and verify every shard of a split, and decode its first `rows` sequences."""
+def _shards_to_verify(split: Split, max_shards: int | None) -> Sequence[int]:
+    """Return the numbers of all shards, or of `max_shards` that are evenly spread from the first to the last."""
+    if max_shards is not None and max_shards < split.num_shards:
+        return [place * (split.num_shards - 1) // max(max_shards - 1, 1) for place in range(max_shards)]
+    if split.shards.stored_bytes > _LARGE_SPLIT_BYTES:
+        log.warning(
+            f"Verifying all {split.shards.stored_bytes / 1e9:,.0f} GB of {split.store.url}. "
+            "For a quick check, add --max-shards 10."
+        )
+    return range(split.num_shards)
+
+
+def _describe_split(split: Split, rows: int, max_shards: int | None) -> Report:
+    """Read and verify the shards of a split, and decode its first `rows` sequences."""
     faults = []
     try:
         tokenizer = split.tokenizer()
@@ -159,30 +185,39 @@ def _describe_split(split: Split, rows: int) -> Report:
         faults.append(str(error))
 
     first_rows: list[str] = []
-    for shard in split.shards:
+    num_read = 0
+    for number in _shards_to_verify(split, max_shards):
+        if len(faults) == _MAX_FAULTS:
+            faults.append(f"Verification stopped after {_MAX_FAULTS} faults.")
+            break
+        shard = split.shards[number]
+        # After a gap in a sample, rows are no longer the first ones.
+        num_rows = min(rows - len(first_rows), shard.rows) if number == num_read else 0
+        num_read += 1
         try:
             with open_shard(split.store, shard) as file:
-                num_rows = min(rows - len(first_rows), shard.rows)
                 decoded = [read_row(file.fileno(), shard, row, split.store.url) for row in range(num_rows)]
             for columns in decoded:
                 token_ids = columns["tokens"].tolist()
                 text = tokenizer.decode(token_ids) if tokenizer else " ".join(map(str, token_ids))
                 first_rows.append(text)
-        except Corrupt as error:
+        except (Corrupt, AccessDenied) as error:
             faults.append(str(error))
 
-    has_checksums = split.shards.has_checksum.all()
+    verified_by = "checksum" if split.shards.has_checksum.all() else "size only"
+    if num_read < split.num_shards:
+        verified_by += f", for {num_read:,} of the shards"
     try:
         fingerprint = split.fingerprint
-    except Corrupt:  # a shard that it samples is among the faults
+    except (Corrupt, AccessDenied):  # a shard that it samples is among the faults
         fingerprint = "unknown"
     return {
         **_select(split.description or {}, "kind", "documents", "tokens", "seq_len", "dtype"),
         "rows": split.rows,
-        "shards": len(split.shards),
+        "shards": split.num_shards,
         "tokenizer": str(tokenizer or "not recorded"),
         "fingerprint": fingerprint,
-        "verified_by": "checksum" if has_checksums else "size only",
+        "verified_by": verified_by,
         "faults": faults,
         "first_rows": first_rows,
     }

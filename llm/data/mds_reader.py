@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -48,16 +49,23 @@ _RAW_BYTES = (-1,)  # the shape of a `bytes` column, which has no header
 
 def read_row(descriptor: int, shard: Shard, row: int, split_url: str) -> dict[str, np.ndarray]:
     """Read one row from an open shard file. Returns those of `ARRAY_COLUMNS` that it has, as one-dimensional arrays."""
+    return read_row_by_ranges(lambda start, end: os.pread(descriptor, end - start, start), shard, row, split_url)
+
+
+def read_row_by_ranges(
+    read_range: Callable[[int, int], bytes], shard: Shard, row: int, split_url: str
+) -> dict[str, np.ndarray]:
+    """Like `read_row`, with a function that returns the shard's bytes from a start up to an end. It is called twice."""
     try:
-        start, end = struct.unpack("<2I", os.pread(descriptor, 8, 4 * (1 + row)))
-        if not 4 * (shard.rows + 2) <= start <= end <= shard.raw.bytes:
+        start, end = struct.unpack("<2I", read_range(4 * (row + 1), 4 * (row + 3)))
+        if not 4 * (shard.rows + 2) <= start < end <= shard.raw.bytes:
             raise ValueError("its offsets are outside the file")
         if end - start > MAX_ROW_BYTES:
             raise UserError(
                 f"Row {row} of the shard {split_url}/{shard.raw.basename} has {end - start:,} bytes, "
                 f"and a row may have up to {MAX_ROW_BYTES:,}. Write the data with shorter rows."
             )
-        return decode_row(os.pread(descriptor, end - start, start), shard.layout)
+        return decode_row(read_range(start, end), shard.layout)
     except (ValueError, LookupError, struct.error) as error:
         shard_url = f"{split_url}/{shard.raw.basename}"
         raise Corrupt(f"Row {row} of the shard {shard_url} cannot be decoded ({error}). {REPAIR_ADVICE}") from None

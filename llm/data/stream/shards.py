@@ -9,7 +9,7 @@ import numpy as np
 
 from llm.data.dataset import Split
 from llm.data.index import Shard
-from llm.data.mds_reader import read_row
+from llm.data.mds_reader import read_row, read_row_by_ranges
 from llm.data.shard_files import copy_shard, damaged_shard, find_problem, is_read_in_place, open_shard
 from llm.data.stream.cache import ShardCache
 from llm.data.stream.fetch_queue import FetchQueue
@@ -67,9 +67,26 @@ class ShardReader:
             columns = read_row(descriptor, file.shard, row, split.store.url)
         finally:
             os.close(descriptor)
-        if split.description is not None and "example_starts" in columns:
-            return sample_of_examples(columns["tokens"], columns["labels"], columns["example_starts"])
-        return Sample(columns["tokens"], columns.get("labels"))
+        return _as_sample(split, columns)
+
+    def peek(self, split: Split, index: int) -> Sample:
+        """Read one row's own bytes straight from the store, with no download, and so with no check of the checksum.
+
+        It is for showing rows, never for training. A compressed shard can only be read whole, as `row` does.
+        """
+        number, row = split.shards.locate(index)
+        shard = split.shards[number]
+        if shard.zip is not None:
+            return self.row(split, index)
+
+        def read_range(start: int, end: int) -> bytes:
+            return bytes(split.store.read_range(shard.raw.basename, start, end))
+
+        try:
+            columns = retry(lambda: read_row_by_ranges(read_range, shard, row, split.store.url), self._store_timeout)
+        except FileNotFoundError:
+            raise damaged_shard(split.store, shard.raw, "is missing") from None
+        return _as_sample(split, columns)
 
     def fetch_ahead(self, split: Split, row_indices: Sequence[int] | np.ndarray) -> None:
         """Start to download and verify the shards of the rows that will be read next, and return at once.
@@ -150,6 +167,12 @@ class ShardReader:
         write = functools.partial(copy_shard, split.store, shard)
         fetch = functools.partial(self._cache.fetch, cache_name, shard.raw.bytes, write, is_urgent=is_urgent)
         return retry(fetch, self._store_timeout)
+
+
+def _as_sample(split: Split, columns: dict[str, np.ndarray]) -> Sample:
+    if split.description is not None and "example_starts" in columns:
+        return sample_of_examples(columns["tokens"], columns["labels"], columns["example_starts"])
+    return Sample(columns["tokens"], columns.get("labels"))
 
 
 def _cache_folder(split: Split) -> str:
