@@ -34,6 +34,7 @@ class Split:
     store: Store
     shards: ShardIndex
     description: dict[str, Any] | None  # None for shards that another tool wrote
+    _fingerprints: dict[int, str] = dataclasses.field(default_factory=dict, init=False)  # by number of shards
 
     @property
     def rows(self) -> int:
@@ -49,21 +50,21 @@ class Split:
         """The number of rows in each shard."""
         return self.shards.shard_rows
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
         """A hash of the shards' sizes and checksums, which stays the same when the split is copied elsewhere.
 
         Shards that have no checksums, as is Streaming's default, are told apart by a sample of their content.
         """
-        return self._compute_fingerprint(self.num_shards)
+        return self.fingerprint_of_first(self.num_shards)
 
     def fingerprint_of_first(self, num_shards: int) -> str:
         """Return the fingerprint that the split had when it held only its first `num_shards` shards."""
         if not 0 <= num_shards <= self.num_shards:
             raise ValueError(f"{self.store.url} has {self.num_shards:,} shards, not {num_shards:,}.")
-        if num_shards == self.num_shards:
-            return self.fingerprint
-        return self._compute_fingerprint(num_shards)
+        if num_shards not in self._fingerprints:
+            self._fingerprints[num_shards] = self._compute_fingerprint(num_shards)
+        return self._fingerprints[num_shards]
 
     def has_fingerprint(self, fingerprint: str, num_shards: int | None = None) -> bool:
         """Whether the first `num_shards` shards, by default all, have a fingerprint that a checkpoint stored.

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ class ShardReader:
         self._cache = ShardCache(cache_root() / "shards", map(_cache_folder, cached_splits), cache_limit)
         self._is_verified = {split: bytearray(split.num_shards) for split in splits}
         self._upcoming: dict[Split, list[int]] = {split: [] for split in splits}
+        self._upcoming_lock = threading.Lock()
         self._queue = FetchQueue(self._fetch_in_background, FETCH_THREADS)
         self._local_file = functools.lru_cache(maxsize=4096)(self._find_local_file)
 
@@ -95,13 +97,15 @@ class ShardReader:
         evicted. A failure is not reported until `row` needs that shard.
         """
         numbers = split.shards.shards_of(np.asarray(row_indices, np.int64))
-        self._upcoming[split] = numbers
-        shard_ids = self._upcoming_shards()
-        if self._cache.limit is None:
-            shard_ids = [each for each in shard_ids if not self._is_verified[each.split][each.number]]
-        else:
-            self._cache.set_wanted(self._cache_name(each) for each in shard_ids if each.split in self._cache_prefixes)
-        self._queue.replace(shard_ids)
+        with self._upcoming_lock:
+            self._upcoming[split] = numbers
+            shard_ids = self._upcoming_shards()
+            if self._cache.limit is None:
+                shard_ids = [each for each in shard_ids if not self._is_verified[each.split][each.number]]
+            else:
+                cached = [each for each in shard_ids if each.split in self._cache_prefixes]
+                self._cache.set_wanted(map(self._cache_name, cached))
+            self._queue.replace(shard_ids)
 
     def wait_for_fetches(self) -> None:
         """Block until `fetch_ahead` has done all that it can."""
