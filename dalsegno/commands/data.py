@@ -48,6 +48,15 @@ def prepare(
         str | None, Option(help="The encoding of text that is neither UTF-8 nor UTF-16, such as cp1252.")
     ] = None,
     text_unit: Annotated[str, Option(help="What one document is in plain text: file, paragraph or line.")] = "file",
+    token_dtype: Annotated[
+        str | None, Option(help="For token files with no header or index: uint8, uint16, uint32, int32 or int64.")
+    ] = None,
+    pad_id: Annotated[
+        int | None, Option(help="The token id that pads tokenized sequences with no attention mask, or -1 for none.")
+    ] = None,
+    splits: Annotated[bool, Option(help="Keep a folder's validation and test files out of training.")] = True,
+    subset: Annotated[str | None, Option(help="Which config of a Hugging Face data set to read.")] = None,
+    input_rules: Annotated[int, Option(help="With 1, files are chosen and read as in release 1.")] = 2,
     eos: Annotated[bool, Option(help="End each document with the end-of-text token.")] = True,
     bos: Annotated[bool, Option(help="Start each document with the start-of-text token.")] = False,
     eos_token: Annotated[str | None, Option(help="The end-of-text token, if it is not the tokenizer's own.")] = None,

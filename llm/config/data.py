@@ -1,12 +1,13 @@
 """The `data` section, and the settings of `dalsegno prepare`."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from llm.config.base import Bytes, Name, Probability, Section, raise_conflicts
 
 InputFormat = Literal["jsonl", "json", "csv", "parquet", "arrow", "text", "bin", "npy", "pt"]
+TokenDtype = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
 
 
 class PrepareConfig(Section):
@@ -34,6 +35,16 @@ class PrepareConfig(Section):
     """With `prompt_field`: text that the model is trained on."""
     text_unit: Literal["file", "paragraph", "line"] = "file"
     """What one document is in a plain text file."""
+    token_dtype: TokenDtype | None = None
+    """The type of the ids in token files that have no header or index. By default their content shows it."""
+    pad_id: Annotated[int, Field(ge=-1)] | None = None
+    """The token id that pads tokenized sequences that have no attention mask, or -1 if none does."""
+    splits: bool = True
+    """Keep a folder's validation and test files out of training. With `false`, every file is trained on."""
+    subset: str | None = None
+    """Which config of a Hugging Face data set to read, if its card lists several."""
+    input_rules: Literal[1, 2] = 2
+    """With 1, files are chosen and read as in release 1. A run that began under that release keeps 1 by itself."""
     skip_bad_records: bool = False
     """Count unreadable records and go on, where the default is to stop at the first."""
     max_record_size: Bytes = 512 * 2**20

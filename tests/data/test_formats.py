@@ -14,12 +14,14 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 import torch
+from backports import zstd
 
 from llm.config.data import PrepareConfig
 from llm.data.prepare.inputs import find_inputs
 from llm.data.prepare.readers import read_records
 from llm.errors import UserError
 from llm.stores import open_store
+from llm.text import decode_text
 from tests.data.stored import shard_bytes, stored_documents, stored_ids
 from tests.harness import command, prepare
 
@@ -46,6 +48,12 @@ def as_stream(buffer):
         writer.write(pyarrow.Table.from_pylist(ROWS))
 
 
+def with_long_window(buffer):
+    """As `zstd --long=31` writes from a pipe: the frame asks for 2 GiB. Its one block is not compressed."""
+    data = JSONL.encode()
+    buffer.write(b"\x28\xb5\x2f\xfd\x00\xa8" + (len(data) << 3 | 1).to_bytes(3, "little") + data)
+
+
 def llmc(magic, version, dtype, count=None):
     return struct.pack("<3i", magic, version, count or len(IDS)).ljust(1024, b"\0") + IDS.astype(dtype).tobytes()
 
@@ -69,6 +77,8 @@ FILES = {
     "strings.json": json.dumps(TEXTS).encode(),
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
     "a.json.ZST": b"".join(pyarrow.compress(half, "zstd", asbytes=True) for half in JSONL.encode().partition(b"last")),
+    "long-window.jsonl.zst": written(with_long_window),
+    "a.parquet.zst": zstd.compress(PARQUET),
     "a.csv": as_csv().encode(),
     "excel.csv": ("sep=;\r\n" + as_csv(delimiter=";") + ";\r\n\r\n").encode("utf-8-sig"),
     "spaced.csv": (
@@ -80,6 +90,10 @@ FILES = {
     "file.arrow": written(lambda buffer: pyarrow.feather.write_feather(pyarrow.Table.from_pylist(ROWS), buffer)),
     "stream.arrow": written(as_stream),
     "nanogpt.bin": IDS.astype("<u2").tobytes(),
+    "bare-32.bin": IDS.astype("<u4").tobytes(),
+    "bare-64.bin.gz": gzip.compress(IDS.astype("<i8").tobytes()),
+    "bare-16.npy": IDS.astype("<u2").tobytes(),
+    "bare-32.npy": IDS.astype("<u4").tobytes(),
     "llmc.bin": llmc(20240520, 1, "<u2"),
     "llmc-wide.bin": llmc(20240801, 7, "<u4"),
     "a.npy": written(lambda buffer: np.save(buffer, IDS.astype("uint16"))),
@@ -136,11 +150,39 @@ def test_a_byte_order_mark_overrides_a_declared_encoding(tmp_path, encoding):
     assert stored_documents(out / "train") == ["café"]
 
 
-def test_utf16_with_no_mark_and_no_ascii_at_its_start_must_be_declared(tmp_path):
-    content = "“Hello”".encode("utf-16-le")
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["“Hello”", "一 is one\n", "Élan\n", "🙂 fine\n", "A 東京の空は青い。\n"])
+def test_utf16_with_no_mark_is_read_whatever_its_first_character(tmp_path, text, encoding):
+    assert stored_documents(prepared(tmp_path, "a.txt", text.encode(encoding)) / "train") == [text]
+    assert decode_text(text.encode(encoding), "a.yaml") == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["一\n", "一一\n", "一开始就很好。\n", "Привет, мир\n"])
+def test_utf16_with_no_mark_and_little_ascii_must_be_declared(tmp_path, text, encoding):
+    content = text.encode(encoding)
     with pytest.raises(UserError, match="if it is UTF-16, give --encoding"):
         prepared(tmp_path, "a.txt", content)
-    assert stored_documents(prepared(tmp_path, "a.txt", content, encoding="utf-16-le") / "train") == ["“Hello”"]
+    with pytest.raises(UserError, match="Save the file as UTF-8"):
+        decode_text(content, "a.yaml")
+    assert stored_documents(prepared(tmp_path, "a.txt", content, encoding=encoding) / "train") == [text]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "text", "count"),
+    [
+        ("a.jsonl", rb'{"text": "a\ud83d b\udc80 \ud83d\ude42 \ufffd"}', "a\ufffd b\ufffd 🙂 \ufffd", 2),
+        ("a.json", rb'["\ude42\ud83d"]', "\ufffd\ufffd", 2),
+        ("a.txt", "cut \ud83d here".encode("utf-16", "surrogatepass"), "cut \ufffd here", 1),
+        ("a.csv", "text\ncut \ud83d".encode("utf-8", "surrogatepass"), "cut \ufffd", 1),
+        ("java.txt", b"\xed\xa0\xbd\xed\xb9\x82", "🙂", 0),
+        ("pair.jsonl", rb'{"prompt": "\ud83d", "response": "b\ud83d"}', "\ufffdb\ufffd", 2),
+    ],
+)
+def test_half_a_surrogate_pair_is_replaced_and_counted(tmp_path, name, content, text, count):
+    (tmp_path / name).write_bytes(content)
+    assert prepare([tmp_path / name], tmp_path / "out")["replaced_characters"] == count
+    assert stored_documents(tmp_path / "out/train") == [text]
 
 
 @pytest.mark.parametrize("pattern", ["in/a.parquet", "in", "*/*.parquet", "**/a.*"])
@@ -196,7 +238,6 @@ GOOD = b'{"text": "fine"}\n'
         ("a.jsonl", b'{"id": "1"}\n' + GOOD, r"line 1: the field 'text' is missing"),
         ("a.jsonl", GOOD + b'{"text": 5}\n', r"line 2: the field 'text' holds int"),
         ("a.jsonl", GOOD + b'{"text": "caf\xe9"}\n', r"line 2: .* not valid UTF-8 .*--encoding"),
-        ("a.jsonl", GOOD + b'{"text": "\\ud800"}\n', r"line 2: .* not valid UTF-8"),
         ("a.jsonl", b'{"question": "a", "answer": "b"}\n', r"'question', 'answer'; choose one with --text-field"),
         ("a.jsonl", b"\n", r"no document"),
         ("a.jsonl", b'{"input_ids": [1, 2], "labels": [1]}', r"line 1: there are 2 token ids and 1 labels"),

@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -60,6 +60,7 @@ class RecordOrigin(NamedTuple):
     location: str  # such as "corpus.jsonl, line 7"
     is_validation: bool
     next_cursor: InputCursor  # where a resumed job starts once this record is written
+    changes: Mapping[str, int]  # what the reader changed in it
 
 
 @dataclass(frozen=True)
@@ -142,9 +143,7 @@ class PrepareJob:
             return {"train": "train", "val": "val"}
         return {"train": f"train/{self.part.folder_name}", "val": f"val/{self.part.folder_name}"}
 
-    def records(
-        self, start: InputCursor, eos_id: int | None, on_progress: OnProgress | None
-    ) -> Iterator[tuple[RecordOrigin, Content]]:
+    def records(self, start: InputCursor, on_progress: OnProgress | None) -> Iterator[tuple[RecordOrigin, Content]]:
         """Yield this part's records from `start` on."""
         record_stride = self.part.total
         first_record = self.part.number - 1
@@ -161,12 +160,13 @@ class PrepareJob:
 
         for file_index in range(start.file_index, len(self.part_files)):
             file, is_validation = self.part_files[file_index]
-            for record_index, record in enumerate(read_records(file, self.config, eos_id, on_read)):
+            for record_index, record in enumerate(read_records(file, self.config, self.pretrained_tokenizer, on_read)):
                 already_written = file_index == start.file_index and record_index < start.record_index
                 if already_written or record_index % record_stride != first_record:
                     continue
                 next_cursor = InputCursor(file_index, record_index + 1)
-                yield RecordOrigin(f"{file.name}, {record.location}", is_validation, next_cursor), record.content
+                location = f"{file.name}, {record.location}"
+                yield RecordOrigin(location, is_validation, next_cursor, record.changes), record.content
             earlier_files_bytes += file.size
 
     def tokenizer_training_text(self) -> Iterator[str]:
@@ -175,7 +175,7 @@ class PrepareJob:
         for file, is_validation in self.files:
             if is_validation:
                 continue
-            for record in read_records(file, self.config, eos_id=None):
+            for record in read_records(file, self.config, tokenizer=None):
                 for text in _texts_of(record.content, file.name):
                     for start in range(0, min(len(text), characters_left), CHUNK_SIZE):
                         yield text[start : start + CHUNK_SIZE]

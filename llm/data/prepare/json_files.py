@@ -4,12 +4,13 @@ import io
 import itertools
 import json
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from llm.data.prepare.input_file import InputFile
 from llm.data.prepare.records import BadRecord, RawRow, record_too_long
-from llm.data.prepare.text_files import READ_SIZE, read_lines
+from llm.data.prepare.text_files import READ_SIZE, ZERO_BYTE, read_lines
 from llm.errors import UserError
 
 _BRACE_ALONE_ON_LINE = re.compile(r"\{\s*\n")
@@ -46,9 +47,18 @@ def _parse_line(line: str) -> Any:
     try:
         return json.loads(line, strict=False)
     except json.JSONDecodeError as error:
+        if "\0" in line:
+            return BadRecord(ZERO_BYTE)
         return BadRecord(f"not valid JSON ({error.msg} at column {error.pos + 1})")
     except (ValueError, RecursionError) as error:
-        return BadRecord(f"not valid JSON ({error})")
+        return BadRecord(_limit_passed(error))
+
+
+def _limit_passed(error: ValueError | RecursionError) -> str:
+    """Say which of the limits of Python's parser a value is over."""
+    if isinstance(error, RecursionError):
+        return "the value is nested too deeply (500 levels are always read)"
+    return f"a number is over the limit of {sys.get_int_max_str_digits():,} digits"
 
 
 class _JsonScanner:
@@ -85,6 +95,8 @@ class _JsonScanner:
                 break
             except json.JSONDecodeError as error:
                 self._read_more_or_raise(error)
+            except (ValueError, RecursionError) as error:
+                raise self.error(_limit_passed(error)) from None
         size = end - self._offset
         self._advance_to(end)
         if size > self._max_size:
@@ -107,8 +119,9 @@ class _JsonScanner:
 
     def _read_more(self) -> bool:
         """Extend the buffer, or return False at the end of the file."""
-        # The unconsumed text at least doubles, so a long value is parsed again only a few times.
-        more_text = self._text.read(max(READ_SIZE, len(self._buffer) - self._offset))
+        # The unconsumed text doubles, up to the size limit, so a long value is parsed again only a few times.
+        unconsumed = len(self._buffer) - self._offset
+        more_text = self._text.read(max(READ_SIZE, min(unconsumed, self._max_size - unconsumed)))
         self._buffer = self._buffer[self._offset :] + more_text
         self._offset = 0
         return bool(more_text)

@@ -6,6 +6,7 @@ from typing import Any
 from llm.data.dataset import Split, commit_split, open_split
 from llm.data.prepare.job import Part
 from llm.data.prepare.pipeline import build_report
+from llm.data.prepare.records import CHANGES
 from llm.errors import UserError
 from llm.stores import Store, open_store
 
@@ -34,6 +35,8 @@ def merge(location: str) -> dict[str, Any]:
     description = dict(_description(first_split))
     description["tokens_in"] = _total(train_splits, "tokens_in")
     description["skipped_records"] = _total(train_splits, "skipped_records")
+    for key in CHANGES:
+        description[key] = sum(_description(split).get(key, 0) for split in train_splits.values())
     description["splits"] = [name for name, splits in splits_by_name.items() if splits]
     for split_name in description["splits"]:
         splits = splits_by_name[split_name]

@@ -1,5 +1,6 @@
 """Sends each tokenized document to the training or validation split, and saves the progress for a resume."""
 
+import collections
 import io
 import json
 import logging
@@ -47,6 +48,7 @@ class Packer:
         self.num_tokens_read = 0
         self.num_skipped_records = 0
         self.num_empty_documents = 0
+        self.changes: collections.Counter[str] = collections.Counter()  # what the readers changed in the input
         self._num_special_tokens = [job.config.bos, job.config.eos].count(True)  # in each document
         self._num_shards_at_last_save = 0
 
@@ -67,6 +69,8 @@ class Packer:
         self.lowest_hash = min(self.lowest_hash, document_hash)
         self.highest_hash = max(self.highest_hash, document_hash)
         self.num_tokens_read += len(token_ids)
+        if origin.changes:
+            self.changes.update(origin.changes)
         if len(token_ids) <= self._num_special_tokens:
             self.num_empty_documents += 1
 
@@ -105,6 +109,7 @@ class Packer:
             "tokens_in": self.num_tokens_read,
             "skipped": self.num_skipped_records,
             "empty": self.num_empty_documents,
+            "changes": self.changes,
         }
         pending_rows: dict[str, Any] = {}
         for split_name, writer in self.writers.items():
@@ -132,6 +137,7 @@ class Packer:
         self.num_tokens_read = state["tokens_in"]
         self.num_skipped_records = state["skipped"]
         self.num_empty_documents = state["empty"]
+        self.changes = collections.Counter(state.get("changes", {}))
         for split_name, writer in self.writers.items():
             writer.load_state_dict(state[split_name], pending_rows=members[split_name])
         return True

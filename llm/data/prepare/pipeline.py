@@ -16,7 +16,7 @@ from llm.data.index import INDEX_FILE
 from llm.data.prepare.encoder import RecordEncoder
 from llm.data.prepare.job import OnProgress, PrepareJob
 from llm.data.prepare.packing import Packer
-from llm.data.prepare.token_files import is_headerless_bin
+from llm.data.prepare.records import CHANGES
 from llm.data.tokenizer import Tokenizer, train_tokenizer
 from llm.errors import RunError, UserError
 from llm.stores import Store, open_store, retry
@@ -91,6 +91,8 @@ def build_report(store: Store, folders: dict[str, str]) -> dict[str, Any]:
         report[key] = sum(counts[key] for counts in split_counts.values())
     for key in ("tokens_in", "skipped_records", "dtype", "seq_len", "kind", "tokenizer"):
         report[key] = descriptions["train"][key]
+    for key in CHANGES:
+        report[key] = descriptions["train"].get(key, 0)
     report["splits"] = split_counts
     return report
 
@@ -158,17 +160,9 @@ def _refuse_other_data_set(store: Store, job: PrepareJob) -> None:
 
 
 def _load_or_train_tokenizer(job: PrepareJob) -> Tokenizer:
-    """Return the job's tokenizer, and refuse it if an input file's token ids are too narrow to be its."""
-    tokenizer = job.pretrained_tokenizer
-    if tokenizer is None:
-        tokenizer = train_tokenizer(str(job.config.tokenizer), job.tokenizer_training_text())
-    if tokenizer.vocab_size > 2**16:
-        for file, _ in job.files:
-            if is_headerless_bin(file):
-                raise UserError(
-                    f"{file.name} has no header, so its token ids have 16 bits, too few for {tokenizer}. Use .npy."
-                )
-    return tokenizer
+    if job.pretrained_tokenizer is not None:
+        return job.pretrained_tokenizer
+    return train_tokenizer(str(job.config.tokenizer), job.tokenizer_training_text())
 
 
 def _val_fraction(job: PrepareJob) -> float:
@@ -197,7 +191,7 @@ def _write_shards(
         _delete_output(store, job)
 
     with contextlib.closing(packer), _disable_tokenizers_parallelism():
-        records = job.records(packer.cursor, encoder.tokenizer.eos_id, on_progress)
+        records = job.records(packer.cursor, on_progress)
         for batch in encoder.encode_all(records, num_workers):
             for origin, encoded in batch:
                 packer.add(encoded, origin)
@@ -268,6 +262,7 @@ def _commit(job: PrepareJob, packer: Packer, tokenizer: Tokenizer) -> None:
             "tokens": writer.num_tokens,
             "tokens_in": packer.num_tokens_read,
             "skipped_records": packer.num_skipped_records,
+            **{key: packer.changes[key] for key in CHANGES},
             "splits": split_names,
             "eos": job.config.eos,
             "bos": job.config.bos,

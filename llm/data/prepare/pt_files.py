@@ -4,19 +4,29 @@
 corrupt memory through them. Here a pickle can only build a description of a tensor, which is checked before use.
 """
 
+import io
+import math
 import os
 import pickle
+import pickletools
+import shutil
 import struct
+import tempfile
 import zipfile
 from dataclasses import dataclass
 from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
+from llm.data.prepare.limits import MAX_PICKLE_SIZE
 from llm.errors import UserError
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_HEADER = struct.Struct("<26xHH")  # of a zip member: the lengths of its name and its extra field
+# A tensor's pickle is far within these. Beyond them, a few bytes can make the unpickler take hours or gigabytes.
+_MAX_OPCODES = 1000
+_MAX_REFERENCES = 16
+_MAX_EXPANDED_SIZE = 2**24  # elements of a tensor that has more than its storage, by repeating some
 _DTYPES = {
     "ByteStorage": "uint8",
     "CharStorage": "int8",
@@ -81,6 +91,22 @@ class _SpecUnpickler(pickle.Unpickler):
         return _StorageSpec(key, dtype)
 
 
+def _load_description(file: IO[bytes]) -> Any:
+    """Load the pickle at the file's position with `_SpecUnpickler`, if it is as small and simple as a tensor's."""
+    start = file.tell()
+    data = io.BytesIO(file.read(MAX_PICKLE_SIZE))
+    num_references = 0
+    for index, (opcode, argument, _) in enumerate(pickletools.genops(data)):
+        if opcode.name == "DUP" or opcode.name.endswith("GET"):
+            num_references += 1
+        is_far_in_memo = opcode.name.endswith("PUT") and int(argument or 0) > _MAX_OPCODES
+        if index >= _MAX_OPCODES or num_references > _MAX_REFERENCES or is_far_in_memo:
+            raise pickle.UnpicklingError("more than one tensor needs")
+    size = data.tell()
+    file.seek(start + size)
+    return _SpecUnpickler(io.BytesIO(data.getvalue()[:size])).load()
+
+
 def read_pt(path: str, name: str) -> np.ndarray:
     """Return the tensor in the file at `path`, memory-mapped where the file allows. `name` is for messages."""
     try:
@@ -101,33 +127,47 @@ def _read_zip(file: IO[bytes], name: str) -> np.ndarray:
         with archive.open(f"{folder}/data.pkl") as pickled:
             spec = _read_spec(pickled, name)
         # Torch has recorded the byte order since 2.1.
-        big_endian = f"{folder}/byteorder" in archive.namelist() and archive.read(f"{folder}/byteorder") == b"big"
+        big_endian = (
+            f"{folder}/byteorder" in archive.namelist() and _read_start(archive, f"{folder}/byteorder") == b"big"
+        )
         member = archive.getinfo(f"{folder}/data/{spec.storage_key}")
         if member.compress_type == zipfile.ZIP_STORED:
+            if member.CRC:  # torch can be told to leave it at 0
+                with archive.open(member) as stored:
+                    while stored.read(2**20):  # zipfile compares the checksum at the end
+                        pass
             file.seek(member.header_offset)
             name_length, extra_length = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
             start = member.header_offset + _ZIP_HEADER.size + name_length + extra_length
             storage = _memory_map(file, start, member.file_size)
         else:
-            storage = np.frombuffer(archive.read(member), np.uint8)
+            with archive.open(member) as compressed, tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(compressed, copy)
+                copy.flush()
+                storage = _memory_map(copy, 0, None)
     return _view_as_tensor(storage, spec, ">" if big_endian else "<")
+
+
+def _read_start(archive: zipfile.ZipFile, member_name: str) -> bytes:
+    with archive.open(member_name) as member:
+        return member.read(16)
 
 
 def _read_legacy(file: IO[bytes], name: str) -> np.ndarray:
     """Read the format before torch 1.6: five pickles, then each storage as its length and its elements."""
-    if _SpecUnpickler(file).load() != _LEGACY_MAGIC:
+    if _load_description(file) != _LEGACY_MAGIC:
         raise ValueError("not written by torch.save")
-    _SpecUnpickler(file).load()  # the format's version
-    _SpecUnpickler(file).load()  # the machine that wrote it
+    _load_description(file)  # the format's version
+    _load_description(file)  # the machine that wrote it
     spec = _read_spec(file, name)
-    if _SpecUnpickler(file).load() != [spec.storage_key]:
+    if _load_description(file) != [spec.storage_key]:
         raise ValueError("not the storage of one tensor")
     file.seek(8, os.SEEK_CUR)  # the storage's length
     return _view_as_tensor(_memory_map(file, file.tell(), None), spec, "<")
 
 
 def _read_spec(file: IO[bytes], name: str) -> _TensorSpec:
-    spec = _SpecUnpickler(file).load()
+    spec = _load_description(file)
     if not isinstance(spec, _TensorSpec):
         raise UserError(f"{name} must hold one tensor of integers, and holds a {type(spec).__name__}.")
     if spec.dtype not in _DTYPES.values():
@@ -153,5 +193,7 @@ def _view_as_tensor(storage: np.ndarray, spec: _TensorSpec, byte_order: Literal[
     last_element = spec.offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if (last_element + 1) * dtype.itemsize > len(storage):
         raise ValueError("the tensor reaches past its storage")
+    if math.prod(shape) > max(len(storage) // dtype.itemsize, _MAX_EXPANDED_SIZE):
+        raise ValueError("the tensor is far larger than its storage")
     byte_strides = tuple(stride * dtype.itemsize for stride in strides)
     return np.ndarray(shape, dtype, storage, spec.offset * dtype.itemsize, byte_strides)

@@ -1,12 +1,14 @@
 """The records that readers yield, and the choice of which fields of a JSON object or table row hold the content."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from llm.config.data import PrepareConfig
+from llm.data.prepare.surrogates import UNDECODABLE_MARK
 from llm.errors import UserError
 
 log = logging.getLogger("dalsegno")
@@ -14,6 +16,12 @@ log = logging.getLogger("dalsegno")
 NUM_SAMPLE_ROWS = 32  # the fields are chosen from this many rows at the start of a file
 _USUAL_TEXT_FIELDS = ("content", "contents", "document", "body", "raw_content", "article", "code", "story")
 _NEVER_TEXT = ("id", "uuid", "url", "source", "title", "date", "timestamp", "language", "lang", "label", "prompt")
+
+# What readers may change in the input. These are keys of the report, which counts each.
+REPLACED_CHARACTERS = "replaced_characters"
+PADDING_REMOVED = "padding_removed"
+SPECIAL_TOKENS_ADDED = "special_tokens_added"
+CHANGES = (REPLACED_CHARACTERS, PADDING_REMOVED, SPECIAL_TOKENS_ADDED)
 
 
 class PromptResponse(NamedTuple):
@@ -45,6 +53,7 @@ class Record(NamedTuple):
 
     location: str  # within the file, such as "line 7"
     content: Content
+    changes: Mapping[str, int] = MappingProxyType({})  # counts, by the names in CHANGES
 
 
 class RawRow(NamedTuple):
@@ -59,18 +68,12 @@ def record_too_long(max_size: int) -> BadRecord:
 
 
 def checked_text(text: str) -> str | BadRecord:
-    """Return the text, or a BadRecord if it holds bytes that could not be decoded.
-
-    Readers keep such bytes as lone surrogates, so that they can be reported here with their line.
-    """
-    if text.isascii():
+    """Return the text, or a BadRecord if the decoder marked bytes in it that it could not decode."""
+    position = text.find(UNDECODABLE_MARK)
+    if position < 0:
         return text
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        preceding_text = ascii(text[max(error.start - 20, 0) : error.start])
-        return BadRecord(f"the text after {preceding_text} is not valid UTF-8 (for another encoding, give --encoding)")
-    return text
+    preceding_text = ascii(text[max(position - 20, 0) : position])
+    return BadRecord(f"the text after {preceding_text} is not valid UTF-8 (for another encoding, give --encoding)")
 
 
 class ContentFields(NamedTuple):

@@ -3,15 +3,17 @@
 import codecs
 import io
 import itertools
-import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from llm.data.prepare.limits import MAX_BLANK_LINES
 from llm.data.prepare.records import BadRecord, Record, checked_text, record_too_long
+from llm.data.prepare.surrogates import DECODING_ERRORS
 from llm.errors import UserError
+from llm.text import SAMPLE_SIZE, detect_encoding
 
 READ_SIZE = 2**20  # characters
-_PREVIEW_SIZE = 4096  # bytes
+ZERO_BYTE = "there is a zero byte, so this is not text (if it is UTF-16, give --encoding utf-16-le or utf-16-be)"
 _ENCODINGS_WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 
 
@@ -25,10 +27,10 @@ class OpenedText(NamedTuple):
 def open_text(stream: io.BufferedReader, declared_encoding: str | None) -> OpenedText:
     """Decode a stream, reading CRLF and CR as LF. `declared_encoding` applies unless there is a byte-order mark.
 
-    Undecodable bytes become lone surrogates, which `checked_text` reports.
+    Undecodable bytes leave a mark, which `checked_text` reports.
     """
-    first_bytes = stream.peek(_PREVIEW_SIZE)[:_PREVIEW_SIZE]
-    encoding: str = json.detect_encoding(first_bytes)
+    first_bytes = stream.peek(SAMPLE_SIZE)[:SAMPLE_SIZE]
+    encoding = detect_encoding(first_bytes)
     if declared_encoding and encoding not in _ENCODINGS_WITH_BYTE_ORDER_MARK:
         try:
             encoding = codecs.lookup(declared_encoding).name
@@ -36,17 +38,26 @@ def open_text(stream: io.BufferedReader, declared_encoding: str | None) -> Opene
             raise UserError(
                 f"{declared_encoding!r} is not an encoding; examples are utf-8, cp1252 and shift_jis."
             ) from None
-    text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+    text = io.TextIOWrapper(stream, encoding, errors=DECODING_ERRORS)
     preview = first_bytes.decode(encoding, errors="ignore").lstrip()
     return OpenedText(text, preview)
 
 
+class TooManyBlankLines(ValueError):
+    """Raised by `read_lines`, which does not know the file's name."""
+
+
 def read_lines(text: io.TextIOWrapper, max_size: int) -> Iterator[tuple[int, str | BadRecord]]:
     """Enumerate the lines from 1. A line over `max_size` comes as a BadRecord, and is never held in memory."""
+    last_filled_line = 0
     for line_number in itertools.count(1):
         line = text.readline(max_size + 1)
         if not line:
             return
+        if not line.isspace():
+            last_filled_line = line_number
+        elif line_number - last_filled_line > MAX_BLANK_LINES:
+            raise TooManyBlankLines(f"line {line_number}: over the limit of {MAX_BLANK_LINES:,} blank lines in a row")
         if len(line) <= max_size or line.endswith("\n"):
             yield line_number, line
             continue
@@ -60,23 +71,53 @@ def read_plain_text(text: io.TextIOWrapper, unit: str, max_size: int) -> Iterato
 
     A bad document is reported at its first bad line, without reading on to its end.
     """
+    if unit == "file":
+        yield _read_whole_file(text, max_size)
+        return
+
     document = _Document(max_size)
     for line_number, line in read_lines(text, max_size):
         is_blank = isinstance(line, str) and line.isspace()
-        if unit == "file" or not is_blank:
+        if not is_blank:
             problem = document.add_line(line_number, line)
             if problem is not None:
                 yield Record(f"line {line_number}", problem)
 
-        ends_document = unit == "line" or (unit == "paragraph" and is_blank)
-        if ends_document and document.has_lines:
+        if (unit == "line" or is_blank) and document.has_lines:
             if not document.is_bad:
-                yield document.finish(keep_last_newline=False)
+                yield document.finish()
             document = _Document(max_size)
 
-    # An empty file is still one document.
-    if not document.is_bad and (document.has_lines or unit == "file"):
-        yield document.finish(keep_last_newline=unit == "file")
+    if document.has_lines and not document.is_bad:
+        yield document.finish()
+
+
+def _read_whole_file(text: io.TextIOWrapper, max_size: int) -> Record:
+    """Read a file as one document, in large pieces, which is many times faster than line by line."""
+    pieces = []
+    size = 0
+    line_number = 1
+    # Each piece runs to the end of a line, unless that is far away.
+    while piece := text.read(READ_SIZE) + text.readline(READ_SIZE):
+        if size + len(piece) > max_size:
+            line_number += piece.count("\n", 0, max_size - size)
+            return Record(f"line {line_number}", record_too_long(max_size))
+        if _find_problem(piece):
+            for offset, line in enumerate(piece.split("\n")):
+                problem = _find_problem(line)
+                if problem:
+                    return Record(f"line {line_number + offset}", problem)
+        pieces.append(piece)
+        size += len(piece)
+        line_number += piece.count("\n")
+    return Record("line 1", "".join(pieces))
+
+
+def _find_problem(text: str) -> BadRecord | None:
+    if "\0" in text:
+        return BadRecord(ZERO_BYTE)
+    checked = checked_text(text)
+    return checked if isinstance(checked, BadRecord) else None
 
 
 class _Document:
@@ -106,19 +147,13 @@ class _Document:
         return None
 
     def _check(self, line: str | BadRecord) -> str | BadRecord:
-        if isinstance(line, str):
-            line = checked_text(line)
         if isinstance(line, BadRecord):
             return line
-        if "\0" in line:
-            return BadRecord("there is a zero byte, so this is not text (if it is UTF-16, give --encoding)")
         if self._size + len(line) > self._max_size:
             return record_too_long(self._max_size)
-        return line
+        return _find_problem(line) or line
 
-    def finish(self, keep_last_newline: bool) -> Record:
+    def finish(self) -> Record:
         content = self._buffer.getvalue()
         self._buffer.close()  # frees its copy of a text that may be huge
-        if not keep_last_newline:
-            content = content.removesuffix("\n")
-        return Record(f"line {self._first_line_number}", content)
+        return Record(f"line {self._first_line_number}", content.removesuffix("\n"))
