@@ -1,0 +1,71 @@
+"""Tokenizes a long text in chunks, which bounds the tokenizer's memory, and cuts it only where no token changes."""
+
+import array
+import itertools
+import re
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+# The longest stretch of characters that is tokenized in one piece for want of a safe cut, such as a run of digits.
+# Within a longer one, the tokens after a cut may differ from the tokenizer's. They still spell the same text.
+MAX_UNCUT_CHARACTERS = 2**22
+
+_OVERLAP = 128  # characters before a chunk that are tokenized with it
+# Within a word, a cut must hold for windows of all these widths. In a run of digits or dashes it does not: there the
+# tokens are counted off from one end of the run, so they move with the window.
+_WINDOW_WIDTHS = (_OVERLAP, 127, 126, 125, 121, 113)
+_WORD_END = re.compile(r"\S(?=\s)")
+_STAND_IN_OVERLAPS = "a0.-\u4e00\n"
+
+Tokenize = Callable[[str], list[int]]
+
+
+def tokenize_in_chunks(text: str, tokenize: Tokenize, chunk_size: int) -> Iterator[np.ndarray]:
+    """Yield the text's token ids, for about `chunk_size` characters at a time."""
+    start = 0
+    while start < len(text):
+        end = _find_cut(text, tokenize, start, chunk_size)
+        token_ids = _tokenize_chunk(text, tokenize, start, end)
+        yield np.asarray(array.array("I", token_ids))  # four times as fast as numpy on a list
+        start = end
+
+
+def _tokenize_chunk(text: str, tokenize: Tokenize, start: int, end: int) -> list[int]:
+    """Tokenize `text[start:end]` as the continuation of a text.
+
+    Many tokenizers add a space to the start of their input. So the chunk is tokenized after some other text, whose
+    tokens are then dropped: the text before it or, if a token would span the two, any character that stays apart.
+    """
+    chunk = text[start:end]
+    if start > 0:
+        for overlap in (text[max(start - _OVERLAP, 0) : start], *_STAND_IN_OVERLAPS):
+            overlap_ids = tokenize(overlap)
+            token_ids = tokenize(overlap + chunk)
+            if token_ids[: len(overlap_ids)] == overlap_ids:
+                return token_ids[len(overlap_ids) :]
+    return tokenize(chunk)
+
+
+def _find_cut(text: str, tokenize: Tokenize, start: int, chunk_size: int) -> int:
+    """Find an offset at least `chunk_size` after `start` that no token spans. Ends of words are tried first."""
+    step = chunk_size // 2
+    last_resort = start + chunk_size + step + MAX_UNCUT_CHARACTERS
+    for earliest in range(start + chunk_size, last_resort, step):
+        if earliest + step >= len(text):
+            return len(text)
+        for word_end in itertools.islice(_WORD_END.finditer(text, earliest, earliest + step), 32):
+            if _is_between_tokens(text, tokenize, word_end.end(), _OVERLAP):
+                return word_end.end()
+        for offset in range(earliest, earliest + 64):
+            if all(_is_between_tokens(text, tokenize, offset, width) for width in _WINDOW_WIDTHS):
+                return offset
+    return min(last_resort, len(text))
+
+
+def _is_between_tokens(text: str, tokenize: Tokenize, offset: int, width: int) -> bool:
+    """Whether the `width` characters before `offset` keep their tokens when as many more follow them."""
+    start = max(offset - width, 0)
+    tokens_before = tokenize(text[start:offset])
+    tokens_across = tokenize(text[start : offset + width])
+    return tokens_across[: len(tokens_before)] == tokens_before and len(tokens_across) > len(tokens_before)
