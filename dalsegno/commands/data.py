@@ -72,6 +72,15 @@ def prepare(
         int | None, Option(min=1, help="The number of tokenizing threads; by default one for each core.")
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace any data set that is already at --out.")] = False,
+    messages_field: Annotated[
+        str | None, Option(help="The field that holds a conversation, if it is not `messages` or `conversations`.")
+    ] = None,
+    chat_template: Annotated[
+        str | None, Option(help="For conversations: a Jinja file, or another tokenizer whose chat template to use.")
+    ] = None,
+    pack: Annotated[
+        bool, Option(help="Pack several conversations or examples into each sequence, with no attention across them.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Tokenize documents into shards for training.

@@ -33,6 +33,12 @@ class PrepareConfig(Section):
     """With `response_field`: text that the model reads but is not trained on."""
     response_field: str | None = None
     """With `prompt_field`: text that the model is trained on."""
+    messages_field: str | None = None
+    """The field that holds a conversation, if it is not `messages` or `conversations`, or not the only choice."""
+    chat_template: str | None = None
+    """For conversations: a Jinja file, or another tokenizer, whose template replaces the tokenizer's own."""
+    pack: bool = False
+    """Pack several conversations or examples into each row, with no attention across them."""
     text_unit: Literal["file", "paragraph", "line"] = "file"
     """What one document is in a plain text file."""
     token_dtype: TokenDtype | None = None
@@ -59,6 +65,8 @@ class PrepareConfig(Section):
             conflicts["response_field"] = "goes with prompt_field"
         if self.text_field and self.prompt_field:
             conflicts["text_field"] = "cannot be combined with prompt_field"
+        if self.messages_field and (self.text_field or self.prompt_field):
+            conflicts["messages_field"] = "cannot be combined with text_field or prompt_field"
         if self.shard_size >= 2**31:
             conflicts["shard_size"] = "must be under 2 GiB, as MDS offsets have 32 bits"
         raise_conflicts(conflicts)

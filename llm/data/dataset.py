@@ -17,7 +17,7 @@ from llm.errors import AccessDenied, Corrupt, UserError, check_version
 from llm.stores import Store, open_store
 from llm.stores.base import checksum
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds the column `example_starts`. A split without it is written as version 1
 DESCRIPTION_FILE = "dataset.json"
 TOKENIZER_FILE = "tokenizer.json"
 PROGRESS_FILE = "unfinished.npz"
@@ -202,7 +202,7 @@ def commit_split(
     full_description = {
         **description,
         "format": "dalsegno-data",
-        "version": FORMAT_VERSION,
+        "version": 2 if "example_starts" in shards[0]["column_names"] else 1,
         "fingerprint": _fingerprint(shards),
         "tokenizer": tokenizer.describe(),
         "tokenizer_checksum": checksum(tokenizer.serialized),

@@ -14,6 +14,7 @@ import json
 import shutil
 import struct
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,8 @@ _HEADER_ALLOWANCE = 256  # bytes of a shard's size limit that are kept for its c
 
 
 def encode_row(columns: list[np.ndarray]) -> bytes:
-    """Encode one row, given a one-dimensional array for each column. All have the same length."""
-    cell_header = _cell_header(len(columns[0]))
-    cells = [cell_header + column.tobytes() for column in columns]
+    """Encode one row, given a one-dimensional array for each column."""
+    cells = [_cell_header(len(column)) + column.tobytes() for column in columns]
     cell_sizes = [len(cell) for cell in cells]
     return struct.pack(f"<{len(cells)}I", *cell_sizes) + b"".join(cells)
 
@@ -65,6 +65,7 @@ class SplitWriter:
         self.num_tokens = 0  # in finished rows
         self.num_documents = 0  # counted by the caller
         self.has_labels = False
+        self.has_example_starts = False
         self._partial_row = np.empty(0, dtype)
         # The encoded rows of the next shard wait on disk, because a shard may be large.
         self._pending_rows = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
@@ -82,6 +83,13 @@ class SplitWriter:
         """Append one example as a row of its own."""
         self.has_labels = True
         self._add_row([labels, token_ids])
+
+    def add_examples(self, token_ids: Sequence[np.ndarray], labels: Sequence[np.ndarray]) -> None:
+        """Append one or more examples as one row, which records where each of them starts."""
+        self.has_labels = True
+        self.has_example_starts = True
+        starts = np.cumsum([0, *(len(example) for example in token_ids[:-1])]).astype(np.uint32)
+        self._add_row([starts, np.concatenate(labels), np.concatenate(token_ids)])
 
     def finish(self) -> None:
         """Store the last shard. Its last row may be shorter than `seq_len`."""
@@ -101,6 +109,7 @@ class SplitWriter:
             "tokens": self.num_tokens,
             "documents": self.num_documents,
             "labelled": self.has_labels,
+            "example_starts": self.has_example_starts,
             "rest": self._partial_row.tolist(),
             "sizes": self._pending_row_sizes,
         }
@@ -115,6 +124,7 @@ class SplitWriter:
         self.num_tokens = state["tokens"]
         self.num_documents = state["documents"]
         self.has_labels = state["labelled"]
+        self.has_example_starts = state.get("example_starts", False)
         self._partial_row = np.array(state["rest"], self.dtype)
         self._pending_row_sizes = state["sizes"]
         self._pending_rows.write(pending_rows)
@@ -122,6 +132,8 @@ class SplitWriter:
     def _column_settings(self) -> dict[str, Any]:
         """Return the settings that stand both in each shard's header and in its index entry."""
         encodings = {}
+        if self.has_example_starts:
+            encodings["example_starts"] = "ndarray:uint32"
         if self.has_labels:
             encodings["labels"] = "ndarray:int32"
         encodings["tokens"] = f"ndarray:{self.dtype.name}"
@@ -139,12 +151,14 @@ class SplitWriter:
     def _add_row(self, columns: list[np.ndarray]) -> None:
         row = encode_row(columns)
         header_size = _HEADER_ALLOWANCE + _UINT32_SIZE * len(self._pending_row_sizes)
+        if self.has_example_starts:
+            header_size += _HEADER_ALLOWANCE  # the settings of three columns are longer
         size_with_row = header_size + self._pending_rows.tell() + len(row)
         if self._pending_row_sizes and size_with_row > self.shard_size:
             self._flush_shard()
         self._pending_rows.write(row)
         self._pending_row_sizes.append(len(row))
-        self.num_tokens += len(columns[0])
+        self.num_tokens += len(columns[-1])
 
     def _shard_header(self) -> bytes:
         num_rows = len(self._pending_row_sizes)

@@ -163,7 +163,7 @@ class ChatTemplate:
             end_of_turn = ending[: start - negative_length]
         else:
             ending_before_question = self.render(Conversation([*messages, question])).text.rpartition(_MARKER)[2]
-            shared_ending = os.path.commonprefix([ending, ending_before_question])
+            shared_ending = os.path.commonprefix([ending, ending_before_question])  # noqa: RUF071 (no paths)
             end_of_turn = shared_ending.rstrip() or shared_ending
         return TurnEnding(end_of_turn, trailer=ending[len(end_of_turn) :])
 
@@ -263,7 +263,7 @@ class ChatTemplates:
         if DEFAULT_TEMPLATE not in self._templates:
             raise UserError(
                 f"The input holds conversations, and the tokenizer {self._tokenizer_name} has no chat template. Give "
-                "--chat-template, or data.prepare.chat_template in a config: a .jinja file, or a tokenizer that has one."
+                "--chat-template, or data.prepare.chat_template in a config: a .jinja file, or another tokenizer."
             )
         return self._templates[DEFAULT_TEMPLATE]
 

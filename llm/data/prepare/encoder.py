@@ -1,39 +1,29 @@
 """Tokenizes records on all cores, keeping the order of the input."""
 
-import array
 import collections
-import itertools
-import re
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import tokenizers
 
 from llm.config.data import PrepareConfig
 from llm.data.mds import IGNORE_INDEX
+from llm.data.prepare.chat_encoder import ChatEncoder, ChatExamples, UnusedConversation
+from llm.data.prepare.conversations import Conversation
+from llm.data.prepare.long_text import tokenize_in_chunks
 from llm.data.prepare.records import BadRecord, Content, LabeledExample, PromptResponse
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 
 CHUNK_SIZE = 2**17  # characters given to the tokenizer at once; it needs some 100 bytes of memory for each
-_OVERLAP = 128  # characters before a chunk that are tokenized with it
 _RECORD_OVERHEAD = 64  # added to each record's size, so that a batch of empty records is bounded too
 _PENDING_BATCHES_PER_WORKER = 8
-_WORD_END = re.compile(r"\S(?=\s)")
 
-Encoded = np.ndarray | LabeledExample | BadRecord
+Encoded = np.ndarray | LabeledExample | ChatExamples | UnusedConversation | BadRecord
 Origin = TypeVar("Origin")  # whatever the caller wants back with each result
-
-
-class _ChunkBoundary(NamedTuple):
-    """Where a chunk of a long text starts, and how much of the text before it is tokenized with it."""
-
-    offset: int
-    overlap_characters: int = 0
-    overlap_tokens: int = 0
 
 
 class RecordEncoder:
@@ -50,6 +40,7 @@ class RecordEncoder:
         self.dtype = np.dtype("uint16" if self.vocab_size <= 2**16 else "uint32")
         self._prefix = np.array([tokenizer.bos_id] if config.bos else [], self.dtype)
         self._suffix = np.array([tokenizer.eos_id] if config.eos else [], self.dtype)
+        self.chat = ChatEncoder(tokenizer, seq_len, self.dtype, add_bos=config.bos)
         self._thread_local = threading.local()
         self._unused_backends = [tokenizer.backend]
 
@@ -82,6 +73,8 @@ class RecordEncoder:
         if isinstance(content, np.ndarray):
             problem = self._check_vocabulary(content)
             return content.astype(self.dtype) if problem is None else problem
+        if isinstance(content, Conversation):
+            return self.chat.encode(content)
         if isinstance(content, PromptResponse):
             content = self._tokenize_prompt_response(content)
         return self._trim_and_check(content)
@@ -128,31 +121,8 @@ class RecordEncoder:
         return self._thread_backend().encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def _tokenize_in_chunks(self, text: str) -> Iterator[np.ndarray]:
-        """Yield the text's token ids chunk by chunk, which bounds the tokenizer's memory.
-
-        Many tokenizers treat the start of their input specially. So each chunk is tokenized with some of the text
-        before it, whose tokens are then dropped.
-        """
-        start = _ChunkBoundary(0)
-        while start.offset < len(text):
-            end = self._find_boundary(text, start.offset + CHUNK_SIZE)
-            chunk = text[start.offset - start.overlap_characters : end.offset]
-            token_ids = array.array("I", self._tokenize(chunk))  # four times as fast as numpy on a list
-            yield np.asarray(token_ids)[start.overlap_tokens :].astype(self.dtype)
-            start = end
-
-    def _find_boundary(self, text: str, earliest: int) -> _ChunkBoundary:
-        """Find an offset at or soon after `earliest` that no token spans. Ends of words are tried first."""
-        if earliest + CHUNK_SIZE // 2 >= len(text):
-            return _ChunkBoundary(len(text))
-        word_ends = (match.end() for match in _WORD_END.finditer(text, earliest, earliest + CHUNK_SIZE // 4))
-        candidates = itertools.chain(itertools.islice(word_ends, 32), range(earliest, earliest + 64))
-        for offset in candidates:
-            tokens_before = self._tokenize(text[offset - _OVERLAP : offset])
-            tokens_across = self._tokenize(text[offset - _OVERLAP : offset + _OVERLAP])
-            if tokens_across[: len(tokens_before)] == tokens_before:
-                return _ChunkBoundary(offset, _OVERLAP, len(tokens_before))
-        return _ChunkBoundary(earliest)
+        for token_ids in tokenize_in_chunks(text, self._tokenize, CHUNK_SIZE):
+            yield token_ids.astype(self.dtype)
 
 
 def _batch_records(records: Iterable[tuple[Origin, Content]]) -> Iterator[list[tuple[Origin, Content]]]:
@@ -175,6 +145,8 @@ def _content_size(content: Content) -> int:
         return 0
     if isinstance(content, PromptResponse):
         return len(content.prompt) + len(content.response)
+    if isinstance(content, Conversation):
+        return sum(_RECORD_OVERHEAD + len(message["content"]) for message in content.messages)
     if isinstance(content, LabeledExample):
         return len(content.token_ids) + len(content.labels)
     return len(content)

@@ -1,5 +1,6 @@
 """One `dalsegno prepare` job: the files that it reads, and the key that tells whether it has been done before."""
 
+import dataclasses
 import functools
 import json
 import logging
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from llm.config.data import PrepareConfig
+from llm.data.prepare.chat_template import load_chat_templates
+from llm.data.prepare.conversations import Conversation
 from llm.data.prepare.encoder import CHUNK_SIZE
 from llm.data.prepare.input_file import InputFile
 from llm.data.prepare.inputs import find_inputs
@@ -104,18 +107,50 @@ class PrepareJob:
     def pretrained_tokenizer(self) -> Tokenizer | None:
         """The tokenizer, or None for `train:N`, which is yet to be trained."""
         if self.tokenizer is not None:
-            return self.tokenizer
+            return self.with_chat_template(self.tokenizer)
         if self.config.tokenizer is None:
             raise UserError("No tokenizer is set. Give --tokenizer, or data.prepare.tokenizer in a config.")
         if self.config.tokenizer.startswith("train:"):
             return None
-        return load_tokenizer(self.config.tokenizer, self.config.eos_token)
+        return self.with_chat_template(load_tokenizer(self.config.tokenizer, self.config.eos_token))
+
+    def with_chat_template(self, tokenizer: Tokenizer) -> Tokenizer:
+        """Return the tokenizer, or if the config names a chat template, a copy that has that one."""
+        if self._chat_templates is None:
+            return tokenizer
+        tokenizer = tokenizer.copy()
+        tokenizer.extras = dataclasses.replace(tokenizer.extras, chat_templates=self._chat_templates)
+        return tokenizer
+
+    @functools.cached_property
+    def _chat_templates(self) -> dict[str, str] | None:
+        return load_chat_templates(self.config.chat_template) if self.config.chat_template else None
+
+    @functools.cached_property
+    def chat_key(self) -> str | None:
+        """A hash of the tokenizer's chat templates and the special tokens that they may name. None without any.
+
+        It is no part of `settings` and `key`, since it decides the shards of conversations only.
+        """
+        tokenizer = self.pretrained_tokenizer
+        if tokenizer is None or not tokenizer.extras.chat_templates:
+            return None
+        return checksum(
+            json.dumps([tokenizer.extras.chat_templates, tokenizer.special_tokens], sort_keys=True).encode()
+        )
+
+    @property
+    def key_with_template(self) -> str:
+        """Like `key`, for use before it is known whether the input holds conversations."""
+        return self.key if self.chat_key is None else f"{self.key}-{self.chat_key[:16]}"
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """Everything besides the input that decides the shards. A tokenizer counts by its content, not its name."""
         settings = self.config.model_dump(exclude_defaults=True)
         settings["seq_len"] = self.seq_len
+        if self._chat_templates is not None:
+            settings["chat_template"] = checksum(json.dumps(self._chat_templates, sort_keys=True).encode())
         tokenizer = self.pretrained_tokenizer
         if tokenizer is not None:
             settings["tokenizer"] = [checksum(tokenizer.serialized), tokenizer.eos_id, tokenizer.bos_id]
@@ -191,6 +226,8 @@ def _texts_of(content: Content, file_name: str) -> list[str]:
         return [content]
     if isinstance(content, PromptResponse):
         return [content.prompt, content.response]
+    if isinstance(content, Conversation):
+        return [message["content"] for message in content.messages]
     raise UserError(f"{file_name} holds token ids, so no tokenizer can be trained on it. Name the one that made them.")
 
 

@@ -37,6 +37,10 @@ def merge(location: str) -> dict[str, Any]:
     description["skipped_records"] = _total(train_splits, "skipped_records")
     for key in CHANGES:
         description[key] = sum(_description(split).get(key, 0) for split in train_splits.values())
+    if "chat" in description:
+        counts_by_part = [_description(split)["chat"]["counts"] for split in train_splits.values()]
+        chat_counts = {key: sum(counts[key] for counts in counts_by_part) for key in counts_by_part[0]}
+        description["chat"] = description["chat"] | {"counts": chat_counts}
     description["splits"] = [name for name, splits in splits_by_name.items() if splits]
     for split_name in description["splits"]:
         splits = splits_by_name[split_name]
@@ -80,6 +84,7 @@ def _provenance(split: Split) -> dict[str, Any]:
         "settings": description["job"]["settings"],
         "tokenizer": description["tokenizer"]["fingerprint"],
         "kind": description["kind"],
+        "chat template": description["chat"]["key"] if "chat" in description else "no conversations",
     }
 
 

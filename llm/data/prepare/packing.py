@@ -12,6 +12,8 @@ import xxhash
 
 from llm.data import mds
 from llm.data.dataset import PROGRESS_FILE
+from llm.data.prepare.best_fit import ExamplePool, Row
+from llm.data.prepare.chat_encoder import ChatExamples, UnusedConversation
 from llm.data.prepare.encoder import Encoded
 from llm.data.prepare.job import InputCursor, PrepareJob, RecordOrigin
 from llm.data.prepare.records import BadRecord, LabeledExample
@@ -21,6 +23,9 @@ from llm.stores import Store, retry
 log = logging.getLogger("dalsegno")
 
 _MAX_LOGGED_BAD_RECORDS = 10
+# What is counted of conversations, by its key in a description and in a report.
+CHAT_COUNTS = ("too_long", "no_assistant_turn", "split_conversations")
+_RECORD_KINDS = {"documents": "plain documents", "examples": "examples with labels", "chat": "conversations"}
 
 
 class Packer:
@@ -33,13 +38,14 @@ class Packer:
     def __init__(self, store: Store, job: PrepareJob, dtype: np.dtype, val_threshold: float) -> None:
         self.store = store
         self.config = job.config
-        self.job_key = job.key
+        self.job_key = job.key_with_template
         self.val_threshold = val_threshold
         folders = job.split_folders()
         self.writers = {
             split_name: mds.SplitWriter(store, folder, job.seq_len, dtype, job.config.shard_size)
             for split_name, folder in folders.items()
         }
+        self._pools = {split_name: ExamplePool(job.seq_len) for split_name in folders}
         self.progress_file = f"{folders['train']}/{PROGRESS_FILE}"
 
         self.cursor = InputCursor(0, 0)
@@ -49,6 +55,8 @@ class Packer:
         self.num_skipped_records = 0
         self.num_empty_documents = 0
         self.changes: collections.Counter[str] = collections.Counter()  # what the readers changed in the input
+        self.record_kind: str | None = None  # a key of _RECORD_KINDS, from the first record on
+        self.chat_counts = dict.fromkeys(CHAT_COUNTS, 0)
         self._num_special_tokens = [job.config.bos, job.config.eos].count(True)  # in each document
         self._num_shards_at_last_save = 0
 
@@ -57,30 +65,59 @@ class Packer:
         if isinstance(encoded, BadRecord):
             self._skip_or_raise(f"{origin.location}: {encoded.reason}.")
             return
-        has_labels = isinstance(encoded, LabeledExample)
-        if any(writer.num_documents and writer.has_labels != has_labels for writer in self.writers.values()):
-            raise UserError(
-                f"{origin.location}: examples with labels and plain documents cannot share a data set. "
-                "Prepare each kind by itself, and mix them as sources."
-            )
+        if isinstance(encoded, UnusedConversation):
+            self._check_kind("chat", origin)
+            if self.chat_counts[encoded.reason] == 0:
+                problem = "is too long" if encoded.reason == "too_long" else "has no assistant turn to train on"
+                log.warning(f"Leaving out {origin.location}: the conversation {problem}. Others like it are counted.")
+            self.chat_counts[encoded.reason] += 1
+        elif isinstance(encoded, ChatExamples):
+            self._check_kind("chat", origin)
+            if len(encoded.examples) > 1:
+                self.chat_counts["split_conversations"] += 1
+            self._add_examples(encoded.examples, origin)
+        elif isinstance(encoded, LabeledExample):
+            self._check_kind("examples", origin)
+            self._add_examples([encoded], origin)
+        else:
+            self._check_kind("documents", origin)
+            split_name = self._assign_split(encoded, origin)
+            self.num_tokens_read += len(encoded)
+            self.writers[split_name].add_tokens(encoded)
 
-        token_ids = encoded.token_ids if isinstance(encoded, LabeledExample) else encoded
+    def _check_kind(self, kind: str, origin: RecordOrigin) -> None:
+        if self.record_kind is not None and self.record_kind != kind:
+            raise UserError(
+                f"{origin.location}: {_RECORD_KINDS[kind]} and {_RECORD_KINDS[self.record_kind]} cannot share a data "
+                "set. Prepare each kind by itself, and mix them as sources."
+            )
+        self.record_kind = kind
+
+    def _assign_split(self, token_ids: np.ndarray, origin: RecordOrigin) -> str:
+        """Choose a document's split, and count the document."""
         document_hash = _hash_to_unit_interval(token_ids)
         self.lowest_hash = min(self.lowest_hash, document_hash)
         self.highest_hash = max(self.highest_hash, document_hash)
-        self.num_tokens_read += len(token_ids)
         if origin.changes:
             self.changes.update(origin.changes)
         if len(token_ids) <= self._num_special_tokens:
             self.num_empty_documents += 1
+        split_name = "val" if origin.is_validation or document_hash < self.val_threshold else "train"
+        self.writers[split_name].num_documents += 1
+        return split_name
 
-        is_validation = origin.is_validation or document_hash < self.val_threshold
-        writer = self.writers["val" if is_validation else "train"]
-        writer.num_documents += 1
-        if isinstance(encoded, LabeledExample):
-            writer.add_example(encoded.token_ids, encoded.labels)
-        else:
-            writer.add_tokens(token_ids)
+    def _add_examples(self, examples: list[LabeledExample], origin: RecordOrigin) -> None:
+        """Write the examples of one record, all to the same split."""
+        split_name = self._assign_split(examples[-1].token_ids, origin)
+        writer = self.writers[split_name]
+        for example in examples:
+            self.num_tokens_read += len(example.token_ids)
+            if self.config.pack:
+                _write_rows(writer, self._pools[split_name].add(example))
+            elif self.record_kind == "chat":
+                _write_rows(writer, [[example]])
+            else:
+                writer.add_example(example.token_ids, example.labels)
 
     def _skip_or_raise(self, problem: str) -> None:
         if not self.config.skip_bad_records:
@@ -110,11 +147,15 @@ class Packer:
             "skipped": self.num_skipped_records,
             "empty": self.num_empty_documents,
             "changes": self.changes,
+            "kind": self.record_kind,
+            "chat": self.chat_counts,
         }
         pending_rows: dict[str, Any] = {}
         for split_name, writer in self.writers.items():
             state[split_name] = writer.state_dict()
             pending_rows[split_name] = np.frombuffer(writer.pending_rows(), np.uint8)
+            for name, data in self._pools[split_name].state_dict().items():
+                pending_rows[f"{split_name}_pool_{name}"] = np.frombuffer(data, np.uint8)
         archive = io.BytesIO()
         np.savez(archive, state=np.frombuffer(json.dumps(state).encode(), np.uint8), **pending_rows)
         retry(lambda: self.store.write(self.progress_file, archive.getvalue()), mds.UPLOAD_TIMEOUT)
@@ -140,11 +181,30 @@ class Packer:
         self.changes = collections.Counter(state.get("changes", {}))
         for split_name, writer in self.writers.items():
             writer.load_state_dict(state[split_name], pending_rows=members[split_name])
+            prefix = f"{split_name}_pool_"
+            pool_state = {name.removeprefix(prefix): data for name, data in members.items() if name.startswith(prefix)}
+            if pool_state:
+                self._pools[split_name].load_state_dict(pool_state, writer.dtype)
+        # Release 1 stored neither of these.
+        has_labels = any(writer.has_labels for writer in self.writers.values())
+        self.record_kind = state.get("kind", "examples" if has_labels else "documents")
+        self.chat_counts = state.get("chat", self.chat_counts)
         return True
+
+    def finish(self) -> None:
+        """Pack the examples that are still waiting, and store each split's last shard."""
+        for split_name, writer in self.writers.items():
+            _write_rows(writer, self._pools[split_name].drain())
+            writer.finish()
 
     def close(self) -> None:
         for writer in self.writers.values():
             writer.close()
+
+
+def _write_rows(writer: mds.SplitWriter, rows: list[Row]) -> None:
+    for row in rows:
+        writer.add_examples([example.token_ids for example in row], [example.labels for example in row])
 
 
 def _hash_to_unit_interval(token_ids: np.ndarray) -> float:

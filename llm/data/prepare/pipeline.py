@@ -1,6 +1,7 @@
 """`dalsegno prepare`: tokenize raw files into a data set of MDS shards."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import logging
@@ -62,6 +63,8 @@ def prepare(
 
     val_fraction = _val_fraction(job)
     packer = write_shards(val_threshold=val_fraction, resume=True)
+    if packer.num_tokens_read == 0 and packer.record_kind == "chat":
+        raise UserError(describe_left_out(", ".join(job.inputs), packer.chat_counts, job.seq_len) + " None is left.")
     if packer.num_tokens_read == 0:
         scope = " for this part" if job.part.total > 1 else ""
         raise UserError(f"There is no document in {', '.join(job.inputs)}{scope}.")
@@ -73,6 +76,8 @@ def prepare(
         if val_threshold > 0 or packer.writers["val"].num_tokens > 0:
             packer = write_shards(val_threshold=val_threshold, resume=False)
 
+    if packer.record_kind == "chat":
+        tokenizer = _with_stop_id(tokenizer, encoder.chat.end_of_turn_id())
     _commit(job, packer, tokenizer)
     return build_report(store, folders)
 
@@ -93,8 +98,21 @@ def build_report(store: Store, folders: dict[str, str]) -> dict[str, Any]:
         report[key] = descriptions["train"][key]
     for key in CHANGES:
         report[key] = descriptions["train"].get(key, 0)
+    report |= descriptions["train"].get("chat", {}).get("counts", {})
+    if report["kind"] == "examples":
+        report["fill"] = report["tokens"] / (report["rows"] * report["seq_len"])
     report["splits"] = split_counts
     return report
+
+
+def describe_left_out(name: str, chat_counts: dict[str, int], seq_len: int) -> str:
+    """Say how many conversations of an input were left out and why, or return "" if none was."""
+    reasons = []
+    if chat_counts.get("too_long"):
+        reasons.append(f"{chat_counts['too_long']:,} longer than the sequence length of {seq_len:,} tokens")
+    if chat_counts.get("no_assistant_turn"):
+        reasons.append(f"{chat_counts['no_assistant_turn']:,} with no assistant turn to train on")
+    return f"Conversations of {name} are left out: {', and '.join(reasons)}." if reasons else ""
 
 
 def usable_cores() -> int:
@@ -113,7 +131,7 @@ def _list_files(store: Store, folders: Iterable[str]) -> dict[str, Entry]:
 
 def _is_up_to_date(store: Store, job: PrepareJob, description: dict[str, Any], files: dict[str, Entry]) -> bool:
     """Whether the store holds this very job's data set, with every shard present and of the right size."""
-    if description.get("job", {}).get("key") != job.key:
+    if description.get("job", {}).get("key") != job.key or _has_other_template(description, job):
         return False
     for split_name in description["splits"]:
         folder = job.split_folders()[split_name]
@@ -125,6 +143,10 @@ def _is_up_to_date(store: Store, job: PrepareJob, description: dict[str, Any], f
             if file is None or file.size != shard.raw.bytes:
                 return False
     return True
+
+
+def _has_other_template(description: dict[str, Any], job: PrepareJob) -> bool:
+    return "chat" in description and description["chat"]["key"] != job.chat_key
 
 
 def _refuse_unrelated_files(store: Store, existing_files: Iterable[str]) -> None:
@@ -152,6 +174,7 @@ def _refuse_other_data_set(store: Store, job: PrepareJob) -> None:
         description = store.read_json(f"{folder}/{DESCRIPTION_FILE}") or {}
         stored_job = description.get("job", {})
         differs = any(stored_job.get(key) != this_job[key] for key in ("inputs", "settings"))
+        differs = differs or _has_other_template(description, job)
         if differs and store.read_json(f"{folder}/{INDEX_FILE}"):
             raise UserError(
                 f"{store.url} holds a data set made from other inputs or settings. "
@@ -162,7 +185,15 @@ def _refuse_other_data_set(store: Store, job: PrepareJob) -> None:
 def _load_or_train_tokenizer(job: PrepareJob) -> Tokenizer:
     if job.pretrained_tokenizer is not None:
         return job.pretrained_tokenizer
-    return train_tokenizer(str(job.config.tokenizer), job.tokenizer_training_text())
+    return job.with_chat_template(train_tokenizer(str(job.config.tokenizer), job.tokenizer_training_text()))
+
+
+def _with_stop_id(tokenizer: Tokenizer, token_id: int | None) -> Tokenizer:
+    if token_id is None or token_id in tokenizer.stop_ids:
+        return tokenizer
+    tokenizer = tokenizer.copy()
+    tokenizer.extras = dataclasses.replace(tokenizer.extras, stop_ids=[*tokenizer.extras.stop_ids, token_id])
+    return tokenizer
 
 
 def _val_fraction(job: PrepareJob) -> float:
@@ -197,8 +228,7 @@ def _write_shards(
                 packer.add(encoded, origin)
             last_origin, _ = batch[-1]
             packer.save_progress(last_origin.next_cursor)
-        for writer in packer.writers.values():
-            writer.finish()
+        packer.finish()
     return packer
 
 
@@ -249,6 +279,8 @@ def _commit(job: PrepareJob, packer: Packer, tokenizer: Tokenizer) -> None:
         raise UserError("Every document went to validation. Lower --val-fraction, or use fewer parts.")
     if packer.num_empty_documents:
         log.warning(f"Empty documents are kept, as their special tokens alone: {packer.num_empty_documents:,}.")
+    if left_out := describe_left_out(", ".join(job.inputs), packer.chat_counts, job.seq_len):
+        log.warning(left_out)
 
     # Training comes last, because its index is what marks the data set as complete.
     split_names = [name for name in ("val", "train") if packer.writers[name].num_tokens]
@@ -268,6 +300,10 @@ def _commit(job: PrepareJob, packer: Packer, tokenizer: Tokenizer) -> None:
             "bos": job.config.bos,
             "job": job.describe(),
         }
+        if packer.record_kind == "chat":
+            description["chat"] = {"key": job.chat_key, "counts": packer.chat_counts}
+        if writer.has_labels and job.config.pack:
+            description["packed_examples"] = True
         commit = functools.partial(commit_split, packer.store, writer.folder, writer.shards, description, tokenizer)
         retry(commit, mds.UPLOAD_TIMEOUT)
     packer.store.delete([packer.progress_file])

@@ -9,6 +9,14 @@ import numpy as np
 
 from llm.config.data import PrepareConfig
 from llm.data.prepare.surrogates import UNDECODABLE_MARK
+from llm.data.prepare.conversations import (
+    CONVERSATION_FIELDS,
+    EXTRA_FIELDS,
+    Conversation,
+    InvalidConversation,
+    holds_messages,
+    read_conversation,
+)
 from llm.errors import UserError
 
 log = logging.getLogger("dalsegno")
@@ -45,7 +53,7 @@ class BadRecord(NamedTuple):
 
 
 # A plain array holds token ids that already include their special tokens.
-Content = str | PromptResponse | LabeledExample | np.ndarray | BadRecord
+Content = str | PromptResponse | Conversation | LabeledExample | np.ndarray | BadRecord
 
 
 class Record(NamedTuple):
@@ -79,10 +87,11 @@ def checked_text(text: str) -> str | BadRecord:
 class ContentFields(NamedTuple):
     """The fields that hold the content of a file's rows."""
 
-    kind: Literal["text", "prompt_response", "token_ids"]
-    names: tuple[str, ...]  # (text,), (prompt, response), (token ids,) or (token ids, labels)
+    kind: Literal["text", "prompt_response", "token_ids", "chat"]
+    # (text,), (prompt, response), (token ids,), (token ids, labels), or (messages,) and any of EXTRA_FIELDS
+    names: tuple[str, ...]
 
-    def extract(self, row: Any) -> Content:
+    def extract(self, row: Any, from_table: bool = False) -> Content:
         """Pick the content out of one row."""
         if isinstance(row, BadRecord):
             return row
@@ -90,6 +99,8 @@ class ContentFields(NamedTuple):
             return checked_text(row)
         if not isinstance(row, dict):
             return BadRecord(f"expected an object with the field {self.names[0]!r}, got {type(row).__name__}")
+        if self.kind == "chat":
+            return _from_messages(row, self.names[0], from_table)
 
         expected_type = list if self.kind == "token_ids" else str
         values = []
@@ -111,6 +122,15 @@ class ContentFields(NamedTuple):
         if self.kind == "prompt_response":
             return PromptResponse(*values)
         return values[0]
+
+
+def _from_messages(row: dict[str, Any], name: str, from_table: bool) -> Content:
+    if row.get(name) is None:
+        return BadRecord(f"the field {name!r} is {'null' if name in row else 'missing'}")
+    try:
+        return read_conversation(row, name, from_table)
+    except InvalidConversation as error:
+        return BadRecord(str(error))
 
 
 def _from_token_lists(lists: list[list[Any]]) -> Content:
@@ -138,13 +158,21 @@ def choose_fields(
     if not rows:
         return ContentFields("text", (config.text_field or "text",))
     names = list(dict.fromkeys(name for row in rows for name in row))
+    chat_names = [name for name in names if any(holds_messages(row.get(name)) for row in rows)]
 
     def refusal(problem: str) -> UserError:
         listing = ", ".join(repr(name[:40]) for name in names[:20])
-        message = f"{file_name} {problem}. Its fields are {listing}; choose one with --text-field."
+        message = f"{file_name} {problem}. Its fields are {listing}; choose one with --text-field"
+        message += ", or a conversation with --messages-field." if chat_names else "."
         if is_csv:
             message += " The first row must be the header."
         return UserError(message)
+
+    if config.messages_field:
+        messages_name = _find_field(names, config.messages_field)
+        if not messages_name:
+            raise refusal(f"has no field {config.messages_field!r}")
+        return _chat_fields(messages_name, names)
 
     requested_names = [name for name in (config.text_field, config.prompt_field, config.response_field) if name]
     if requested_names:
@@ -158,7 +186,20 @@ def choose_fields(
 
     standard_fields = _standard_fields(names)
     if len(standard_fields) == 1:
+        if chat_names:
+            log.warning(
+                f"{file_name}: reading {' and '.join(map(repr, standard_fields[0].names))}. To train on the "
+                f"conversation through the chat template instead, give --messages-field {chat_names[0]}."
+            )
         return standard_fields[0]
+
+    usual_chat_names = [name for name in chat_names if name.strip().lower() in CONVERSATION_FIELDS]
+    if not standard_fields and len(usual_chat_names) == 1:
+        return _chat_fields(usual_chat_names[0], names)
+    if chat_names:
+        raise refusal(
+            f"has a conversation in {' and '.join(map(repr, chat_names[:5]))}, so it is not clear what to read"
+        )
 
     candidates = _text_candidates(rows, names, is_csv)
     if standard_fields or len(candidates) > 1:
@@ -167,6 +208,10 @@ def choose_fields(
         raise refusal("has no text field")
     log.info(f"{file_name}: reading the text from {candidates[0]!r}.")
     return ContentFields("text", (candidates[0],))
+
+
+def _chat_fields(messages_name: str, names: list[str]) -> ContentFields:
+    return ContentFields("chat", (messages_name, *(name for name in EXTRA_FIELDS if name in names)))
 
 
 def _find_field(names: list[str], name: str) -> str | None:

@@ -1,5 +1,6 @@
 """Opens the sources that the `data` section names, prepares raw ones, and checks that all share a tokenizer."""
 
+import dataclasses
 import glob
 import logging
 import shlex
@@ -14,7 +15,7 @@ from llm.data.dataset import PreparedDataset, Split, open_dataset
 from llm.data.index import INDEX_FILE
 from llm.data.prepare.inputs import InputNotFound
 from llm.data.prepare.job import PrepareJob
-from llm.data.prepare.pipeline import prepare
+from llm.data.prepare.pipeline import describe_left_out, prepare
 from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.errors import UserError
 from llm.stores import cache_root
@@ -41,12 +42,19 @@ class Sources:
         """Return the delimiters that every split has. Another tool's shards are taken to have EOS and no BOS."""
         splits = [*self.train.values(), *self.validation.values()]
         descriptions = [split.description or {"eos": True} for split in splits]
-        all_have_eos = all(description.get("eos") for description in descriptions)
-        all_have_bos = all(description.get("bos") for description in descriptions)
+        # The rows of conversations and of packed examples say where each one starts, and need no delimiter.
+        delimited = [each for each in descriptions if "chat" not in each and not each.get("packed_examples")]
+        all_have_eos = all(description.get("eos") for description in delimited)
+        all_have_bos = all(description.get("bos") for description in delimited or descriptions)
         return DocumentDelimiters(
             eos_id=self.tokenizer.eos_id if all_have_eos else None,
             bos_id=self.tokenizer.bos_id if all_have_bos else None,
         )
+
+    def packed_example_sources(self) -> list[str]:
+        """Name the sources and validation sets that have several examples in a row, which a model must keep apart."""
+        splits = [*self.train.items(), *self.validation.items()]
+        return list(dict.fromkeys(name for name, split in splits if (split.description or {}).get("packed_examples")))
 
 
 def find_sources(
@@ -62,17 +70,46 @@ def find_sources(
     for name, source in config.named_sources.items():
         dataset = opener.open(source.path, source.prepare or config.prepare)
         train[name] = dataset.train
+        _report_left_out(source.path, dataset.train)
         if dataset.val is not None and config.validation is None:
             validation[name] = dataset.val
     for name, path in (config.validation or {}).items():
         # A raw validation set is not split again: all of it lands in `train`.
         dataset = opener.open(path, config.prepare.model_copy(update={"val_fraction": 0.0}))
         validation[name] = dataset.val or dataset.train
+        _report_left_out(path, dataset.train)
 
     first_split = next(iter(train.values()))
     sources = Sources(train, validation, opener.shared_tokenizer(first_split))
     sources.tokenizer.leads_with_bos = sources.document_delimiters().bos_id is not None
+    _adopt_chat_template(sources)
     return sources
+
+
+def _adopt_chat_template(sources: Sources) -> None:
+    """Give the run's tokenizer the template that its conversations were rendered with, so that exports have it."""
+    first_name = None
+    for name, split in sources.train.items():
+        tokenizer = split.tokenizer() if "chat" in (split.description or {}) else None
+        if tokenizer is None:
+            continue
+        extras = sources.tokenizer.extras
+        if first_name is None:
+            first_name = name
+            sources.tokenizer.extras = dataclasses.replace(extras, chat_templates=tokenizer.extras.chat_templates)
+        elif tokenizer.chat_template != sources.tokenizer.chat_template:
+            raise UserError(
+                f"The sources {first_name} and {name} were prepared with different chat templates, and a model has "
+                "one. Prepare both with the same --chat-template."
+            )
+
+
+def _report_left_out(path: str, split: Split) -> None:
+    description = split.description or {}
+    if "chat" in description:
+        message = describe_left_out(path, description["chat"]["counts"], description["seq_len"])
+        if message:
+            log.warning(message)
 
 
 class _NamedTokenizer(NamedTuple):
@@ -162,7 +199,7 @@ def open_prepared(path: str) -> PreparedDataset | None:
 def _prepare_into_cache(job: PrepareJob) -> PreparedDataset:
     """Run the job unless its result is in the cache. Of the ranks on a node, one prepares while the others wait."""
     _ = job.files  # so that a missing input is reported before a tokenizer is downloaded
-    folder = cache_root() / "data" / job.key
+    folder = cache_root() / "data" / job.key_with_template
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not (folder / "train" / INDEX_FILE).exists():
