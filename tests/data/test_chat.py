@@ -111,9 +111,16 @@ def test_the_loss_is_on_the_assistants_turns_and_their_end(render, name):
     assert render(TWO_TURNS, TEMPLATES[name]) == [TWO_TURNS_SHOWN]
 
 
-@pytest.mark.parametrize("ending", ["<|endoftext|>", "<|im_start|>assistant"])
+@pytest.mark.parametrize("ending", ["<|endoftext|>", "<|im_start|>assistant\n"])
 def test_what_a_template_puts_after_the_last_turn_is_not_trained(render, ending):
-    assert render(TWO_TURNS, each_message(HEADER + BODY + END) + ending) == [TWO_TURNS_SHOWN + ending]
+    assert render(TWO_TURNS, each_message(HEADER + BODY + END) + f"{{{{ '{ending}' }}}}") == [TWO_TURNS_SHOWN + ending]
+
+
+def test_generation_blocks_decide_what_is_trained(render):
+    block = "\n  {%- generation -%}\n  " + HEADER + BODY + END + "\n  {%- endgeneration %}\n"
+    template = each_message("{% if loop.last %}" + block + "{% else %}" + HEADER + BODY + END + "{% endif %}")
+    (text,) = render(TWO_TURNS, template)
+    assert text.count("«") == 1 and text.endswith("r<|im_end|>\n«<|im_start|>assistant\nb<|im_end|>\n»")
 
 
 def test_templates_without_a_header_or_without_a_special_token(render):

@@ -45,17 +45,17 @@ class ChatEncoder:
             return UnusedConversation("no_assistant_turn")
         try:
             conversation = template.with_readable_arguments(conversation)
-            whole = template.render(conversation)
+            whole_text = template.render(conversation)
             # The length comes first, because finding the turns takes time in the square of their number.
-            if len(whole.text) > _MAX_CHARACTERS_PER_TOKEN * self._seq_len:
+            if len(whole_text) > _MAX_CHARACTERS_PER_TOKEN * self._seq_len:
                 return UnusedConversation("too_long")
-            whole_encoding = self._tokenize(whole.text)
+            whole_encoding = self._tokenize(whole_text)
             if len(whole_encoding) > self._seq_len:
                 return UnusedConversation("too_long")
 
             examples = []
-            for rendered in template.examples(conversation, whole):
-                encoding = whole_encoding if rendered.text == whole.text else self._tokenize(rendered.text)
+            for rendered in template.examples(conversation, whole_text):
+                encoding = whole_encoding if rendered.text == whole_text else self._tokenize(rendered.text)
                 examples.append(self._label(encoding, rendered))
         except InvalidConversation as error:
             return BadRecord(str(error))

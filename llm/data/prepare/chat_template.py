@@ -7,6 +7,7 @@ import contextlib
 import copy
 import datetime
 import functools
+import itertools
 import json
 import os
 import re
@@ -23,7 +24,8 @@ from llm.errors import UserError
 TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
 
 _TOOL_TEMPLATE = "tool_use"  # transformers takes this one for a conversation with tools
-_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
+_BLOCK_EDGE = "\ufdd0"  # a noncharacter, which Unicode keeps for a program's own use
 _MARKER = "Zq7marker7qZ"  # stands in for a message's content, to see what the template puts around it
 _DATE_DIRECTIVES = ("%-d", "%-m", *(f"%{letter}" for letter in "aAbBdDeFHIjmMpSTyY"))
 
@@ -54,14 +56,17 @@ class ChatTemplate:
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self._tokenizer_name = tokenizer.name
-        self._has_generation_tags = _GENERATION_TAG.search(source) is not None
         self._source = _with_fixed_date(source)
+        self._source_with_edges = _GENERATION_TAG.sub(_tag_with_edge, self._source)
         self._variables = tokenizer.special_tokens
         added_tokens = [token.content for token in tokenizer.backend.get_added_tokens_decoder().values()]
         self._added_tokens = tuple(token for token in added_tokens if token.strip())
 
-    def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> RenderedChat:
-        """Render a conversation. Its spans are those of the template's `{% generation %}` blocks, if it has any."""
+    def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
+        """Return the text that `apply_chat_template` gives for a conversation."""
+        return self._render(self._source, conversation, add_generation_prompt)
+
+    def _render(self, source: str, conversation: Conversation, add_generation_prompt: bool = False) -> str:
         # Imported here, because they take seconds and plain text does not need them.
         from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -70,8 +75,7 @@ class ChatTemplate:
             rendered: Any = render_jinja_template(
                 conversations=[conversation.messages],
                 tools=list(conversation.tools) if conversation.tools else None,
-                chat_template=self._source,
-                return_assistant_tokens_mask=self._has_generation_tags,
+                chat_template=source,
                 add_generation_prompt=add_generation_prompt,
                 **self._variables,
             )
@@ -84,9 +88,8 @@ class ChatTemplate:
             raise
         except Exception as error:  # A template is a program, and can fail with any type of error.
             raise InvalidConversation(f"the chat template fails on it ({str(error)[:200]!r})") from None
-        texts, spans_by_conversation = rendered
-        spans = spans_by_conversation[0] if spans_by_conversation else []
-        return RenderedChat(texts[0], [Span(start, end) for start, end in spans])
+        texts, _ = rendered
+        return texts[0]
 
     def with_readable_arguments(self, conversation: Conversation) -> Conversation:
         """Parse tool-call arguments that are JSON text, as OpenAI's are, unless the template prints them as given.
@@ -102,7 +105,7 @@ class ChatTemplate:
         if not texts:
             return conversation
         with contextlib.suppress(InvalidConversation):
-            rendered = self.render(conversation).text
+            rendered = self.render(conversation)
             if all(text in rendered and json.dumps(text) not in rendered for text in texts):
                 return conversation
 
@@ -116,29 +119,30 @@ class ChatTemplate:
                         raise InvalidConversation("the arguments of a tool call are not valid JSON") from None
         return conversation
 
-    def examples(self, conversation: Conversation, whole: RenderedChat) -> list[RenderedChat]:
+    def examples(self, conversation: Conversation, whole_text: str) -> list[RenderedChat]:
         """Find the assistant's turns, given the rendered conversation.
 
         There is one example, unless the template rewrites a turn once others follow it. An example then ends at each
         such turn, so that the turn is trained as the model must write it, after the text that the model is shown.
         """
-        if self._marks_the_turns(conversation, whole):
-            spans = [self._with_end_of_turn(whole.text, span) for span in whole.trained_spans]
-            self._check_nothing_is_left_out(conversation, [whole.text])
-            return [RenderedChat(whole.text, spans)]
+        blocks = self._generation_blocks(conversation, whole_text)
+        if blocks:
+            spans = [self._with_end_of_turn(whole_text, block) for block in blocks]
+            self._check_nothing_is_left_out(conversation, [whole_text])
+            return [RenderedChat(whole_text, spans)]
 
         examples: list[RenderedChat] = []
         for index in conversation.trained_turns:
-            text = whole.text
+            text = whole_text
             if index + 1 < len(conversation.messages):
-                text = self.render(_first_messages(conversation, index + 1)).text
+                text = self.render(_first_messages(conversation, index + 1))
             spans = [self._span_of_last_turn(conversation, index, text)]
             if examples and _is_continued_by(examples[-1], text):
                 spans = [*examples.pop().trained_spans, *spans]
             examples.append(RenderedChat(text, spans))
 
-        if _is_continued_by(examples[-1], whole.text):
-            examples[-1] = RenderedChat(whole.text, examples[-1].trained_spans)
+        if _is_continued_by(examples[-1], whole_text):
+            examples[-1] = RenderedChat(whole_text, examples[-1].trained_spans)
         else:
             conversation = _first_messages(conversation, conversation.trained_turns[-1] + 1)
         self._check_nothing_is_left_out(conversation, [example.text for example in examples])
@@ -153,7 +157,7 @@ class ChatTemplate:
             self.render(Conversation(messages))
         except InvalidConversation:  # some templates insist on a system prompt
             messages.insert(0, {"role": "system", "content": "Answer"})
-        _, marker, ending = self.render(Conversation(messages)).text.rpartition(_MARKER)
+        _, marker, ending = self.render(Conversation(messages)).rpartition(_MARKER)
         if not marker:
             raise InvalidConversation("the chat template leaves out the assistant's turns")
 
@@ -162,23 +166,25 @@ class ChatTemplate:
             start, negative_length = min(token_spans)  # the first one, and of those the longest
             end_of_turn = ending[: start - negative_length]
         else:
-            ending_before_question = self.render(Conversation([*messages, question])).text.rpartition(_MARKER)[2]
+            ending_before_question = self.render(Conversation([*messages, question])).rpartition(_MARKER)[2]
             shared_ending = os.path.commonprefix([ending, ending_before_question])  # noqa: RUF071 (no paths)
             end_of_turn = shared_ending.rstrip() or shared_ending
         return TurnEnding(end_of_turn, trailer=ending[len(end_of_turn) :])
 
-    def _marks_the_turns(self, conversation: Conversation, whole: RenderedChat) -> bool:
-        """Whether the `{% generation %}` blocks hold just the turns to train on.
+    def _generation_blocks(self, conversation: Conversation, text: str) -> list[Span]:
+        """Find the template's `{% generation %}` blocks in a conversation's text, if they say what to train on.
 
-        They know nothing of a message's `weight`, and transformers misplaces those that stand within a macro.
+        Their edges are printed and looked for, because transformers' own offsets are wrong for a block in a macro.
         """
         answers = [message for message in conversation.messages if message["role"] == "assistant"]
-        if not whole.trained_spans or len(answers) != len(conversation.trained_turns):
-            return False
-        marked_text = _without_white_space("".join(whole.text[start:end] for start, end in whole.trained_spans))
-        # A template may drop the reasoning of earlier turns, so only what follows it is looked for.
-        replies = [message["content"].rpartition("</think>")[2] for message in answers]
-        return all(_without_white_space(reply) in marked_text for reply in replies)
+        has_weights = len(answers) != len(conversation.trained_turns)  # of which the blocks know nothing
+        if self._source_with_edges == self._source or has_weights:
+            return []
+        pieces = self._render(self._source_with_edges, conversation).split(_BLOCK_EDGE)
+        edges = list(itertools.accumulate(len(piece) for piece in pieces[:-1]))
+        if "".join(pieces) != text or len(edges) % 2:
+            return []
+        return [Span(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
     def _with_end_of_turn(self, text: str, span: Span) -> Span:
         """Extend a `{% generation %}` block that stops just short of the end-of-turn token."""
@@ -201,13 +207,13 @@ class ChatTemplate:
     def _prompt_before(self, conversation: Conversation, index: int, text: str) -> str:
         """Return the start of `text` that the model is given, and does not write, when it answers with that message."""
         history = _first_messages(conversation, index)
-        prompt = self.render(history, add_generation_prompt=True).text if index else ""
+        prompt = self.render(history, add_generation_prompt=True) if index else ""
         if self._has_generation_prompt and prompt and text.startswith(prompt):
             return prompt
 
         # The generation prompt does not tell where the answer starts, so see where the template puts its content.
         marked = history._replace(messages=[*history.messages, {"role": "assistant", "content": _MARKER}])
-        before_content = self.render(marked).text.rpartition(_MARKER)[0]
+        before_content = self.render(marked).rpartition(_MARKER)[0]
         candidates = [before_content, before_content.rstrip()]
         if prompt.rstrip() == before_content.rstrip():
             candidates.insert(0, prompt)
@@ -221,7 +227,7 @@ class ChatTemplate:
         """Whether `add_generation_prompt` makes the template open the assistant's turn."""
         question = Conversation([{"role": "user", "content": "Hello"}])
         try:
-            return self.render(question, add_generation_prompt=True).text != self.render(question).text
+            return self.render(question, add_generation_prompt=True) != self.render(question)
         except InvalidConversation:
             return False
 
@@ -230,7 +236,7 @@ class ChatTemplate:
 
         def is_ignored(changed: Conversation) -> bool:
             try:
-                return self.render(changed).text == texts[-1]
+                return self.render(changed) == texts[-1]
             except InvalidConversation:
                 return False
 
@@ -301,6 +307,13 @@ def _with_fixed_date(source: str) -> str:
         return source
     filters = "".join(f" | replace('{code}', '{TEMPLATE_DATE.strftime(code)}')" for code in _DATE_DIRECTIVES)
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + source
+
+
+def _tag_with_edge(tag: re.Match[str]) -> str:
+    """Rewrite a tag of a `{% generation %}` block to print _BLOCK_EDGE, and to strip the same white space."""
+    left_control, end, right_control = tag.groups(default="")
+    edge = "{% if true %}" + _BLOCK_EDGE + "{% endif " + right_control + "%}"
+    return "{%" + left_control + f" {end}generation " + "%}" + edge
 
 
 def _is_continued_by(example: RenderedChat, text: str) -> bool:

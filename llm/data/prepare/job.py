@@ -135,9 +135,8 @@ class PrepareJob:
         tokenizer = self.pretrained_tokenizer
         if tokenizer is None or not tokenizer.extras.chat_templates:
             return None
-        return checksum(
-            json.dumps([tokenizer.extras.chat_templates, tokenizer.special_tokens], sort_keys=True).encode()
-        )
+        contents = [tokenizer.extras.chat_templates, tokenizer.special_tokens]
+        return checksum(json.dumps(contents, sort_keys=True).encode())
 
     @property
     def key_with_template(self) -> str:

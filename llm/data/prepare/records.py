@@ -196,10 +196,9 @@ def choose_fields(
     usual_chat_names = [name for name in chat_names if name.strip().lower() in CONVERSATION_FIELDS]
     if not standard_fields and len(usual_chat_names) == 1:
         return _chat_fields(usual_chat_names[0], names)
-    if chat_names:
-        raise refusal(
-            f"has a conversation in {' and '.join(map(repr, chat_names[:5]))}, so it is not clear what to read"
-        )
+    if chat_names and not any(name.strip().lower() in _USUAL_TEXT_FIELDS for name in names):
+        listing = " and ".join(repr(name[:40]) for name in chat_names[:5])
+        raise refusal(f"has a conversation in {listing}, and it is not clear what to read")
 
     candidates = _text_candidates(rows, names, is_csv)
     if standard_fields or len(candidates) > 1:
