@@ -12,7 +12,7 @@ import numpy as np
 MAX_UNCUT_CHARACTERS = 2**22
 
 _OVERLAP = 128  # characters before a chunk that are tokenized with it
-# Within a word, a cut must hold for windows of all these widths. In a run of digits or dashes it does not: there the
+# Within a word, windows of all these widths must agree on a cut. In a run of digits or dashes they do not: there the
 # tokens are counted off from one end of the run, so they move with the window.
 _WINDOW_WIDTHS = (_OVERLAP, 127, 126, 125, 121, 113)
 _WORD_END = re.compile(r"\S(?=\s)")
@@ -55,17 +55,31 @@ def _find_cut(text: str, tokenize: Tokenize, start: int, chunk_size: int) -> int
         if earliest + step >= len(text):
             return len(text)
         for word_end in itertools.islice(_WORD_END.finditer(text, earliest, earliest + step), 32):
-            if _is_between_tokens(text, tokenize, word_end.end(), _OVERLAP):
+            if _tokens_after(text, tokenize, word_end.end(), _OVERLAP):
                 return word_end.end()
         for offset in range(earliest, earliest + 64):
-            if all(_is_between_tokens(text, tokenize, offset, width) for width in _WINDOW_WIDTHS):
+            if _is_safe_within_word(text, tokenize, offset):
                 return offset
     return min(last_resort, len(text))
 
 
-def _is_between_tokens(text: str, tokenize: Tokenize, offset: int, width: int) -> bool:
-    """Whether the `width` characters before `offset` keep their tokens when as many more follow them."""
+def _is_safe_within_word(text: str, tokenize: Tokenize, offset: int) -> bool:
+    """Whether a token starts at `offset` in every window around it, and the same tokens follow in each."""
+    expected: list[int] = []
+    for width in _WINDOW_WIDTHS:
+        token_ids = _tokens_after(text, tokenize, offset, width)
+        if not token_ids or token_ids[: len(expected)] != expected:
+            return False
+        if not expected:
+            expected = token_ids[: len(token_ids) // 2 + 1]  # the later ones depend on where the window ends
+    return True
+
+
+def _tokens_after(text: str, tokenize: Tokenize, offset: int, width: int) -> list[int]:
+    """Tokenize `width` characters on each side of `offset`, and return the tokens after it, or none if one spans it."""
     start = max(offset - width, 0)
     tokens_before = tokenize(text[start:offset])
     tokens_across = tokenize(text[start : offset + width])
-    return tokens_across[: len(tokens_before)] == tokens_before and len(tokens_across) > len(tokens_before)
+    if tokens_across[: len(tokens_before)] != tokens_before:
+        return []
+    return tokens_across[len(tokens_before) :]
