@@ -25,7 +25,7 @@ from llm.kernels.choice import Kernels
 from llm.kernels.float8 import use_float8
 from llm.kernels.hardware import peak_flops
 from llm.locate import read_starting_model, read_training_state
-from llm.model.build import check_sublayers
+from llm.model.build import check_document_masking, check_sublayers, mixer_classes
 from llm.model.causality import check_causality
 from llm.model.feed_forwards.backends import choose_backend
 from llm.model.transformer import Transformer
@@ -133,6 +133,11 @@ def build_setup(config: RunConfig) -> Setup:
 
     objective = build_objective(config.objective, config.model, config.seed)
     check_sublayers(config.model, objective.head_spec.causal, config.data.document_masking)
+    packed_sources = sources.packed_example_sources()
+    if packed_sources:
+        cause = f"The source {packed_sources[0]} has several examples in a row"
+        check_document_masking(mixer_classes(config.model), cause, remedy="Prepare it without --pack")
+    has_boundaries = [any(stage.weights.get(name, 0) != 0 for name in packed_sources) for stage in schedule.stages]
     check_causality(config.model, config.longest_seq_len, objective.head_spec)
     data = build_loaders(
         config.data,
@@ -149,9 +154,13 @@ def build_setup(config: RunConfig) -> Setup:
     local_peak_flops, peak_flops_origin = peak_flops(machine.device, machine.dtype)
     microbatch_sizes = MicrobatchSizer(config, machine, parallel_dims).choose(schedule, start_step)
     num_shapes = len({stage.batch_shape for stage in schedule.stages})
+    if packed_sources:
+        num_shapes *= 2  # a batch with boundaries and one without are different graphs
     if num_shapes > 1:
         raise_recompile_limit(num_shapes * MAX_COMPILED_GRAPHS)
-    kernels = ranks.on_rank_zero(lambda: _choose_kernels_by_stage(config, machine, schedule, microbatch_sizes))
+    kernels = ranks.on_rank_zero(
+        lambda: _choose_kernels_by_stage(config, machine, schedule, microbatch_sizes, has_boundaries)
+    )
     return Setup(
         config=config,
         machine=machine,
@@ -180,14 +189,21 @@ def _read_progress(config: RunConfig) -> tuple[int, list[int]]:
 
 
 def _choose_kernels_by_stage(
-    config: RunConfig, machine: Machine, schedule: Schedule, microbatch_sizes: tuple[int, ...]
+    config: RunConfig,
+    machine: Machine,
+    schedule: Schedule,
+    microbatch_sizes: tuple[int, ...],
+    has_boundaries: list[bool],
 ) -> tuple[Kernels, ...]:
-    """Stages whose microbatches have the same shape share one choice."""
-    shapes = [(size, stage.seq_len) for stage, size in zip(schedule.stages, microbatch_sizes, strict=True)]
+    """Stages whose microbatches have the same shape and mask share one choice."""
+    seq_lens = [stage.seq_len for stage in schedule.stages]
+    shapes = list(zip(microbatch_sizes, seq_lens, has_boundaries, strict=True))
     kernels_by_shape = {}
     for stage, shape in zip(schedule.stages, shapes, strict=True):
         if shape not in kernels_by_shape:
-            microbatch_size, _ = shape
+            microbatch_size, _, needs_mask = shape
             workload = KernelWorkload.from_config(config.for_stage(stage), machine, microbatch_size)
+            if needs_mask:
+                workload = dataclasses.replace(workload, document_masking=True)
             kernels_by_shape[shape] = choose_kernels(workload)
     return tuple(kernels_by_shape[shape] for shape in shapes)

@@ -31,7 +31,7 @@ def read_columnar_records(
             if text_size > config.max_record_size:
                 yield Record(location, record_too_long(config.max_record_size))
             else:
-                yield reader.record(location, row)
+                yield reader.record(location, row, from_table=True)
 
 
 def read_columnar_rows(stream: io.BufferedReader, file: InputFile) -> Iterator[RawRow]:

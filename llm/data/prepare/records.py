@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from llm.config.data import PrepareConfig
-from llm.data.prepare.surrogates import UNDECODABLE_MARK
 from llm.data.prepare.conversations import (
     CONVERSATION_FIELDS,
     EXTRA_FIELDS,
@@ -17,6 +16,7 @@ from llm.data.prepare.conversations import (
     holds_messages,
     read_conversation,
 )
+from llm.data.prepare.surrogates import UNDECODABLE_MARK
 from llm.errors import UserError
 
 log = logging.getLogger("dalsegno")
@@ -185,22 +185,22 @@ def choose_fields(
         return ContentFields("text" if config.text_field else "prompt_response", tuple(matching_names))
 
     standard_fields = _standard_fields(names)
-    if len(standard_fields) == 1:
-        if chat_names:
-            log.warning(
-                f"{file_name}: reading {' and '.join(map(repr, standard_fields[0].names))}. To train on the "
-                f"conversation through the chat template instead, give --messages-field {chat_names[0]}."
-            )
-        return standard_fields[0]
-
-    usual_chat_names = [name for name in chat_names if name.strip().lower() in CONVERSATION_FIELDS]
-    if not standard_fields and len(usual_chat_names) == 1:
-        return _chat_fields(usual_chat_names[0], names)
-    if chat_names and not any(name.strip().lower() in _USUAL_TEXT_FIELDS for name in names):
-        listing = " and ".join(repr(name[:40]) for name in chat_names[:5])
-        raise refusal(f"has a conversation in {listing}, and it is not clear what to read")
-
     candidates = _text_candidates(rows, names, is_csv)
+    if (
+        chat_names
+        and not standard_fields
+        and not any(name.strip().lower() in _USUAL_TEXT_FIELDS for name in candidates)
+    ):
+        usual_chat_names = [name for name in chat_names if name.strip().lower() in CONVERSATION_FIELDS]
+        if len(usual_chat_names) != 1:
+            listing = " and ".join(repr(name[:40]) for name in chat_names[:5])
+            raise refusal(f"has a conversation in {listing}, and it is not clear what to read")
+        return _chat_fields(usual_chat_names[0], names)
+    if chat_names:
+        log.warning(f"{file_name}: {chat_names[0]!r} is not read. To train on it as chat, give --messages-field.")
+
+    if len(standard_fields) == 1:
+        return standard_fields[0]
     if standard_fields or len(candidates) > 1:
         raise refusal("has several fields that could hold the text")
     if not candidates:

@@ -30,8 +30,8 @@ class RowReader(NamedTuple):
         attention_masks = [self.attention_mask] if self.attention_mask else []
         return [*self.fields.names, *attention_masks, *self.loss_masks]
 
-    def record(self, location: str, row: Any) -> Record:
-        content = self.fields.extract(row)
+    def record(self, location: str, row: Any, from_table: bool = False) -> Record:
+        content = self.fields.extract(row, from_table)
         if isinstance(content, np.ndarray):
             token_ids = content
             labels = None
