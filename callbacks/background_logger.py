@@ -40,10 +40,12 @@ class BackgroundLogger(StepLogger):
         self._closed = threading.Event()
         self._run_finished = False
         self._call_started: float | None = None  # None while the thread is not in a call to the tracker
+        self._thread = threading.Thread(target=self._run, name=tracker.name, daemon=True)
 
+    def start(self) -> None:
+        """Start sending. Until then the tracker is not called, and metrics are only queued."""
         # After a rollback, the previous attempt's thread may still be writing, and must finish first.
-        earlier_threads = [thread for thread in threading.enumerate() if thread.name == tracker.name]
-        self._thread = threading.Thread(target=self._run, args=(earlier_threads,), name=tracker.name, daemon=True)
+        self._earlier_threads = [thread for thread in threading.enumerate() if thread.name == self.tracker.name]
         self._thread.start()
 
     def log_step(self, step: int, metrics: Metrics) -> None:
@@ -80,9 +82,9 @@ class BackgroundLogger(StepLogger):
 
     # The methods below run in the background thread.
 
-    def _run(self, earlier_threads: list[threading.Thread]) -> None:
+    def _run(self) -> None:
         self._call_started = time.monotonic()
-        for thread in earlier_threads:
+        for thread in self._earlier_threads:
             thread.join()
         self._call_started = None
 

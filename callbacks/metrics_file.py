@@ -17,16 +17,20 @@ class MetricsFile(StepLogger):
     """
 
     def __init__(self, path: Path, history: bytes, step: int) -> None:
-        """Reset the file to `history`, its contents at the checkpoint of `step`. Later lines belong to lost steps."""
         super().__init__()
-        with atomic_write(path) as file:
-            file.write(history)
         self.path = path
-        self._file = path.open("r+b", buffering=0)
+        self._history = history
+        self._file = None
         self._last_line_offset = history.rfind(b"\n", 0, -1) + 1
         self._last_record: Metrics = {"step": step}
         if history:
             self._last_record = json.loads(history[self._last_line_offset :])
+
+    def start(self) -> None:
+        """Reset the file to its contents at the checkpoint. Later lines belong to lost steps."""
+        with atomic_write(self.path) as file:
+            file.write(self._history)
+        self._file = self.path.open("r+b", buffering=0)
 
     def log_step(self, step: int, metrics: Metrics) -> None:
         self._last_line_offset = self._file.seek(0, os.SEEK_END)
@@ -49,12 +53,15 @@ class MetricsFile(StepLogger):
         return read
 
     def post_close(self) -> None:
-        self._file.close()
+        if self._file is not None:
+            self._file.close()
 
     def _encode_last_line(self) -> bytes:
         return json.dumps(self._last_record).encode() + b"\n"
 
     def _write_last_line(self) -> None:
+        if self._file is None:
+            return
         self._file.seek(self._last_line_offset)
         self._file.write(self._encode_last_line())
         self._file.truncate()

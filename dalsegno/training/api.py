@@ -41,6 +41,7 @@ def build_trainer(
     attempt = start_attempt(build_setup(config), config.save_folder, [*callbacks, save_and_release], algorithms)
     save_and_release.attempt = attempt
     if not attempt.has_steps_left:
+        attempt.saver.finish(0)
         attempt.close()
         raise UserError(f"The run in {config.save_folder} has already finished. Raise max_duration to go on.")
     attempt.run_pending_validation()

@@ -1,21 +1,25 @@
 """One attempt at a run, ready to train. `startup.py` builds it."""
 
+import gc
 from dataclasses import dataclass
 
 from composer import Trainer
 
+from callbacks.background_logger import BackgroundLogger
 from callbacks.checkpointer import Checkpointer
+from callbacks.metrics_file import MetricsFile
 from dalsegno.training.resume import StartingPoint
 from dalsegno.training.setup import Setup
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.saver import Saver
+from llm.compat.composer import forget_closed_trainers
 from llm.training.composer_model import LanguageModel
 from llm.training.step import StepStatus
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """A Trainer and the run folder that it has claimed. Each launch makes one, and so does each rollback."""
+    """A Trainer and its run folder. Each launch makes one, and so does each rollback."""
 
     setup: Setup
     folder: RunFolder
@@ -41,6 +45,19 @@ class Attempt:
         is_due = bool(self.setup.data.validation) and self.setup.eval_schedule.is_due(self.step)
         return is_due and self.status.validated_step != self.step
 
+    @property
+    def has_nothing_to_do(self) -> bool:
+        """Whether the run folder already has the last step, or a later one. Such an attempt claims nothing."""
+        if not self.start.saved or self.has_steps_left:
+            return False
+        return self.step > self.setup.schedule.total_steps or not self.validation_is_pending
+
+    def start_loggers(self) -> None:
+        """Let the loggers write. Call once the folder is claimed."""
+        for logger in self.trainer.logger.destinations:
+            if isinstance(logger, MetricsFile | BackgroundLogger):
+                logger.start()
+
     def run_pending_validation(self) -> None:
         if not self.validation_is_pending:
             return
@@ -58,6 +75,12 @@ class Attempt:
         if self.checkpointer is not None:
             self.checkpointer.save_last(self.trainer.state)
 
+    def discard(self) -> None:
+        """Close an attempt that has not trained, but keep the folder for another. Call on all ranks."""
+        self.saver.finish(0)
+        self.trainer.engine.close()
+        self.setup.data.train.close()
+
     def close(self) -> None:
         """Close the callbacks and release the folder. It involves no other rank, so it is safe after a failure."""
         self.trainer.engine.close()
@@ -67,3 +90,12 @@ class Attempt:
         """Stop the data loader's threads, and unlock the run folder."""
         self.setup.data.train.close()
         self.folder.release()
+
+
+def free_closed_attempts() -> None:
+    """Free the model and optimizer of an attempt that nothing refers to any more. The next one needs their memory."""
+    forget_closed_trainers()
+    # The last step's autograd graph holds FSDP's hooks, and through them the weights, by references that Python's
+    # collector cannot see. So one pass frees the graph, and only a second can free the weights.
+    gc.collect()
+    gc.collect()

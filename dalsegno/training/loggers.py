@@ -42,7 +42,7 @@ def _build_tensorboard(config: TensorBoardConfig, folder: RunFolder, run_name: s
         store = open_store(config.log_dir)
         subfolder = f"{run_name}-{folder.run_id[:8]}"  # runs may share a log_dir and a name, so the id keeps them apart
     else:
-        store = folder.store
+        store = folder.outputs
         subfolder = "tensorboard"
     return TensorBoard(store, subfolder, folder.run_id, folder.attempt, seconds(config.flush_interval))
 

@@ -1,7 +1,6 @@
 """A run from launch to exit: train, stop when asked, and roll back when the loss diverges."""
 
 import contextlib
-import gc
 import logging
 import math
 import tempfile
@@ -15,14 +14,13 @@ from callbacks.nan_guard import Diverged
 from callbacks.stop_coordinator import StopCoordinator, TrainingStopped
 from callbacks.watchdog import Watchdog
 from dalsegno.config.run import RunConfig
-from dalsegno.training.attempt import Attempt
+from dalsegno.training.attempt import Attempt, free_closed_attempts
 from dalsegno.training.setup import Setup, build_setup
 from dalsegno.training.shutdown import finish_report_and_loggers
 from dalsegno.training.signals import StopRequest
 from dalsegno.training.startup import start_attempt
 from dalsegno.training.summary import log_summary
 from llm.checkpoint.records import Rollback
-from llm.compat.composer import forget_closed_trainers
 from llm.config.base import seconds
 from llm.errors import EXIT_STOPPED, RunError, Unavailable
 
@@ -50,27 +48,26 @@ def train(config: RunConfig, stop: StopRequest, make_callbacks: Callable[[], Seq
         if not location:
             location = ranks.on_rank_zero(lambda: cleanup.enter_context(tempfile.TemporaryDirectory()))
 
-        exit_code = _run_attempt(setup, location, stop, watchdog, make_callbacks(), is_first=True)
-        while exit_code is None:
-            _free_last_attempt()
-            exit_code = _run_attempt(setup, location, stop, watchdog, make_callbacks(), is_first=False)
+        outcome = _run_attempt(setup, location, stop, watchdog, make_callbacks(), follows=None)
+        while isinstance(outcome, Rollback):
+            free_closed_attempts()
+            outcome = _run_attempt(setup, location, stop, watchdog, make_callbacks(), follows=outcome.attempt)
         ranks.all_gather(None)  # a barrier: the first rank to exit starts the launcher's countdown to killing the rest
-        return exit_code
-
-
-def _free_last_attempt() -> None:
-    """Free the model and optimizer of an attempt that was rolled back. The next attempt needs their memory."""
-    forget_closed_trainers()
-    # The last step's autograd graph holds FSDP's hooks, and through them the weights, by references that Python's
-    # collector cannot see. So one pass frees the graph, and only a second can free the weights.
-    gc.collect()
-    gc.collect()
+        return outcome
 
 
 def _run_attempt(
-    setup: Setup, location: str, stop: StopRequest, watchdog: Watchdog, callbacks: Sequence[Callback], is_first: bool
-) -> int | None:
-    """Train until the run ends, is stopped or diverges. Returns the exit code, or None to ask for another attempt."""
+    setup: Setup,
+    location: str,
+    stop: StopRequest,
+    watchdog: Watchdog,
+    callbacks: Sequence[Callback],
+    follows: int | None,
+) -> int | Rollback:
+    """Train until the run ends, is stopped or diverges. Returns the exit code, or the rollback that is to follow.
+
+    After a rollback, `follows` is the number of the attempt that diverged.
+    """
     deadline = math.inf
     if setup.config.time_limit:
         deadline = psutil.Process().create_time() + seconds(setup.config.time_limit)
@@ -85,26 +82,24 @@ def _run_attempt(
         TIME_LIMIT: lambda: time.time() >= deadline,
     }
     stop_coordinator = StopCoordinator(setup.parallel_dims.ranks, stop_conditions, end_startup)
-    attempt = start_attempt(setup, location, [*callbacks, watchdog, stop_coordinator])
+    attempt = start_attempt(setup, location, [*callbacks, watchdog, stop_coordinator], follows=follows)
 
     with contextlib.closing(attempt):
-        if attempt.start.saved and not attempt.has_steps_left and not attempt.validation_is_pending:
+        if attempt.has_nothing_to_do:
             attempt.saver.finish(attempt.folder.store_timeout)
             log.info(
                 f"The run in {location} has already finished, at step {attempt.step}. Raise max_duration to go on."
             )
-            finish_report_and_loggers(attempt, stop)
             return 0
 
-        if is_first:
+        if follows is None:
             log_summary(attempt.setup, attempt.model.net, attempt.trainer.state.optimizers[0])
         stop_reason = None
         try:
             attempt.fit()
         except Diverged as divergence:
             watchdog.relax()
-            _record_rollback(attempt, divergence, stop)
-            return None
+            return _record_rollback(attempt, divergence, stop)
         except TrainingStopped as stopped:
             stop_reason = stopped.reason
         end_startup()
@@ -141,7 +136,7 @@ def _save_and_finish(attempt: Attempt, stop_reason: str | None, stop: StopReques
     return EXIT_STOPPED
 
 
-def _record_rollback(attempt: Attempt, divergence: Diverged, stop: StopRequest) -> None:
+def _record_rollback(attempt: Attempt, divergence: Diverged, stop: StopRequest) -> Rollback:
     """Record which steps to undo and which batches to skip, for the next attempt. After too many, end the run."""
     nan_guard = attempt.setup.config.callbacks.nan_guard
     folder = attempt.folder
@@ -163,3 +158,4 @@ def _record_rollback(attempt: Attempt, divergence: Diverged, stop: StopRequest) 
     log.warning(
         f"Rolling back to before step {onset_step}, and leaving out {num_batches} batches: {divergence.reason}."
     )
+    return rollback

@@ -44,7 +44,7 @@ class StartingPoint:
 
 
 def check_launch(setup: Setup, folder: RunFolder) -> None:
-    """Refuse a mistaken launch before it takes over the run from a job that may still be running."""
+    """Refuse a launch that does not fit the run's newest checkpoint, without waiting for the model to be built."""
     usable = folder.listing().usable
     if not usable:
         return

@@ -48,7 +48,11 @@ def _write_report(folder: RunFolder, may_wait: Callable[[], bool]) -> str | None
     def write() -> None:
         nonlocal failure
         try:
-            folder.store.write(REPORT, render([describe_run(folder.store, folder.disk)]))
+            page = render([describe_run(folder.store, folder.disk)])
+            folder.publish(
+                lambda: folder.store.write(REPORT, page),
+                repair=lambda: folder.store.write(REPORT, render([describe_run(folder.store)])),
+            )
             failure = None
         except Exception as error:
             failure = str(error).rstrip(".") or type(error).__name__

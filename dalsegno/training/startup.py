@@ -1,5 +1,7 @@
-"""Start an attempt: check the launch, claim the run folder, build the model, restore it, and build the Trainer."""
+"""Start an attempt: build the model, restore it, build the Trainer, and only then claim the run folder."""
 
+import functools
+import logging
 from collections.abc import Sequence
 
 import yaml
@@ -8,7 +10,7 @@ from composer.loggers import LoggerDestination
 
 from callbacks.console_logger import ConsoleLogger
 from callbacks.metrics_file import MetricsFile
-from dalsegno.training.attempt import Attempt
+from dalsegno.training.attempt import Attempt, free_closed_attempts
 from dalsegno.training.callback_list import build_callbacks, build_checkpointer
 from dalsegno.training.callback_state import CallbackStates
 from dalsegno.training.extensions import UserHooks, build_user_hooks
@@ -22,34 +24,113 @@ from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.retention import CheckpointHistory, Retention
 from llm.checkpoint.saver import Saver
 from llm.config.base import seconds
+from llm.errors import Corrupt, Unavailable
 from llm.stores.credentials import redact
 from llm.training.step import StepStatus
 
+log = logging.getLogger("dalsegno")
+
+_MAX_LOADS = 5  # tries to load a checkpoint that a running job may delete meanwhile
+
 
 def start_attempt(
-    setup: Setup, location: str, callbacks: Sequence[Callback] = (), algorithms: Sequence[Algorithm] = ()
+    setup: Setup,
+    location: str,
+    callbacks: Sequence[Callback] = (),
+    algorithms: Sequence[Algorithm] = (),
+    follows: int | None = None,
 ) -> Attempt:
     """Take over the run in `location`, at its newest checkpoint. Call on all ranks.
 
-    `callbacks` and `algorithms` run in addition to those that the config names.
+    The whole attempt is built and restored before the folder is claimed. So a launch that is refused, for whatever
+    reason, does not disturb a job that is running there. Neither does one that has nothing to do.
+
+    `callbacks` and `algorithms` run in addition to those that the config names. After a rollback, `follows` is the
+    number of the attempt that diverged.
     """
     config = setup.config
+    folder = RunFolder(location, setup.parallel_dims.ranks, seconds(config.store_timeout), follows)
+    prepare = functools.partial(_prepare_from_newest, setup, folder, callbacks, algorithms)
+    try:
+        attempt = prepare()
+        # A running job may have saved again while the checkpoint was loaded. Its newer checkpoint may not fit.
+        if not attempt.has_nothing_to_do and folder.has_changed():
+            attempt.discard()
+            del attempt
+            attempt = prepare(again=True)
+        if attempt.has_nothing_to_do:
+            return attempt
 
-    # 1. Check. A launch that is refused here leaves the folder, and any job that is running in it, untouched.
+        # Without a save_folder, the folder is a temporary one that only rank 0 sees.
+        folder.claim(check_access=config.save_folder is not None)
+        # It may also have saved just before the claim. After the claim it cannot.
+        if folder.has_changed():
+            attempt.discard()
+            del attempt
+            attempt = prepare(again=True)
+        if attempt.has_nothing_to_do:
+            folder.withdraw()
+            return attempt
+    except BaseException:
+        folder.withdraw()
+        folder.release()
+        raise
+
+    try:
+        folder.record_start(attempt.step, _launch_files(attempt.setup))
+        folder.ranks.on_every_rank(attempt.start_loggers)
+    except BaseException:
+        attempt.close()
+        raise
+    return attempt
+
+
+def _launch_files(setup: Setup) -> dict[str, bytes]:
+    """The files that describe the newest launch, by their names in the run folder."""
+    config_yaml = yaml.safe_dump(redact(setup.config.model_dump(mode="json")), sort_keys=False)
+    return {"config.yaml": config_yaml.encode()}
+
+
+def _prepare_from_newest(
+    setup: Setup,
+    folder: RunFolder,
+    callbacks: Sequence[Callback],
+    algorithms: Sequence[Algorithm],
+    again: bool = False,
+) -> Attempt:
+    """Read the folder and prepare an attempt. Start over if a running job deletes the checkpoint during the load."""
+    for _ in range(_MAX_LOADS):
+        if again:
+            log.info(f"{folder.store.url} has changed meanwhile, so it is read again.")
+            free_closed_attempts()
+        folder.read()
+        try:
+            return _prepare_attempt(setup, folder, callbacks, algorithms)
+        except Corrupt:
+            if not folder.has_changed():
+                raise
+        again = True
+    raise Unavailable(
+        f"The job that is running in {folder.store.url} deletes its checkpoints before they can be read. Stop it first."
+    )
+
+
+def _prepare_attempt(
+    setup: Setup, folder: RunFolder, callbacks: Sequence[Callback], algorithms: Sequence[Algorithm]
+) -> Attempt:
+    """Build and restore everything that training needs. This writes nothing, and may be called more than once."""
+    config = setup.config
+
+    # 1. Make the quick checks first.
     hooks = build_user_hooks(config.callbacks.custom, config.algorithms, callbacks, algorithms)
-    folder = RunFolder(location, setup.parallel_dims.ranks, seconds(config.store_timeout))
     check_launch(setup, folder)
 
-    # 2. Claim the folder under a new attempt number, after which an older job can no longer commit checkpoints to it.
-    # Without a save_folder, the folder is a temporary one that only rank 0 sees.
-    folder.claim(check_access=config.save_folder is not None)
-
-    # 3. Build the model and the optimizer.
+    # 2. Build the model and the optimizer.
     train_state = build_train_state(
         setup.build_model(), config.optimizer, config.callbacks.averaging, setup.schedule, setup.parallel_dims
     )
 
-    # 4. Restore them, and the data loader's position.
+    # 3. Restore them, and the data loader's position.
     start = restore(setup, folder, train_state)
     if start.state is None:
         train_state = rebuild_custom_optimizer(train_state, config.optimizer)
@@ -58,10 +139,8 @@ def start_attempt(
     setup.enter_stage(train_state.model.net, setup.schedule.index_at(start.step - 1))
     skipped_ranges = [rollback.skip for rollback in folder.rollbacks]
     setup.data.train.seek(start.step, start.position, skipped_ranges)
-    config_yaml = yaml.safe_dump(redact(config.model_dump(mode="json")), sort_keys=False)
-    folder.record_start(start.step, config_yaml, start.metrics)
 
-    # 5. Build the callbacks and the Trainer, and restore their state.
+    # 4. Build the callbacks and the Trainer, and restore their state.
     return _build_attempt(setup, folder, train_state, start, hooks)
 
 
@@ -71,7 +150,7 @@ def _build_attempt(
     """Build the callbacks, loggers and Trainer around a restored model. `hooks` are the user's additions to them."""
     config = setup.config
     status = StepStatus()
-    built_in = build_callbacks(setup, train_state, status, folder.store)
+    built_in = build_callbacks(setup, train_state, status, folder.outputs)
     callbacks = [*built_in, *hooks.callbacks]
     callback_states = CallbackStates()
     callback_states.add_built_in(built_in)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from llm.errors import UserError
 
+LOCK_FILE = ".lock"
+
 
 class FolderLock:
     """A POSIX record lock on the folder's `.lock` file.
@@ -22,7 +24,7 @@ class FolderLock:
     def acquire(self, wait: float = 0.0) -> bool:
         """Try to take the lock for up to `wait` seconds, and return whether it was taken."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._descriptor = os.open(self.folder / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
+        self._descriptor = os.open(self.folder / LOCK_FILE, os.O_CREAT | os.O_RDWR, 0o666)
         deadline = time.monotonic() + wait
         while True:
             try:

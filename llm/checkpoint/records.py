@@ -29,6 +29,11 @@ def record_key(kind: RecordKind, attempt: int) -> str:
     return f"{kind}/{attempt:05}.json"
 
 
+def config_folder(attempt: int | None = None) -> str:
+    """The folder with one attempt's `config.yaml`, or the folder of those of all attempts."""
+    return "configs" if attempt is None else f"configs/{attempt:05}"
+
+
 def record_numbers(store: Store, kind: RecordKind) -> list[int]:
     """The attempts that have a record of this kind, in order."""
     numbers = []
@@ -43,8 +48,23 @@ def read_records(store: Store, kind: RecordKind) -> list[dict[str, Any]]:
 
 
 def read_rollbacks(store: Store) -> list[Rollback]:
+    """The run's rollbacks. One that a superseded job recorded after the next attempt had started does not count."""
+    records = read_records(store, "rollbacks")
+    if not records:
+        return []
+    newest_attempt, applied = _rollbacks_of_newest_attempt(store)
     rollbacks = []
-    for record in read_records(store, "rollbacks"):
-        record["skip"] = tuple(record["skip"])
-        rollbacks.append(Rollback(**record))
+    for record in records:
+        if record["attempt"] >= newest_attempt or record["attempt"] in applied:
+            record["skip"] = tuple(record["skip"])
+            rollbacks.append(Rollback(**record))
     return rollbacks
+
+
+def _rollbacks_of_newest_attempt(store: Store) -> tuple[int, list[int]]:
+    """The newest attempt whose record lists the rollbacks that it applied, and that list. Version 1 has none."""
+    for number in reversed(record_numbers(store, "attempts")):
+        record = store.read_json(record_key("attempts", number)) or {}
+        if "start_step" in record:
+            return (number, record["rollbacks"]) if "rollbacks" in record else (0, [])
+    return 0, []

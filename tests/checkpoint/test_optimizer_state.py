@@ -138,6 +138,7 @@ class Training:
 
     def save(self, path):
         folder = RunFolder(str(path), Ranks(), 0)
+        folder.read()
         folder.claim()
         saver = Saver(folder, CheckpointHistory(folder, Retention(1), []))
         saver.save(self.state.tensors(), self.state.small_files, Manifest(folder.run_id, folder.attempt, 1, {}))

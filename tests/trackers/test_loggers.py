@@ -120,6 +120,7 @@ def attempt(tracker, steps, history=()):
     """Passes the steps through a logger, with each loss equal to the step plus a tenth of the tracker's attempt."""
     lines = b"".join(json.dumps({"step": step, "loss": step}).encode() + b"\n" for step in history)
     logger = background_logger.BackgroundLogger(tracker, lines, max(history, default=0))
+    logger.start()
     for step in steps:
         logger.log_step(step, {"loss": step + tracker.attempt / 10, "bad": None, "remark": "text"})
     return logger
