@@ -50,7 +50,17 @@ class Attempt:
         """Whether the run folder already has the last step, or a later one. Such an attempt claims nothing."""
         if not self.start.saved or self.has_steps_left:
             return False
-        return self.step > self.setup.schedule.total_steps or not self.validation_is_pending
+        return not (self.starts_at_planned_end and self.validation_is_pending)
+
+    @property
+    def starts_at_planned_end(self) -> bool:
+        """Whether the job that saved the checkpoint was to end at that step too. If not, it may still be training."""
+        state = self.start.state
+        if state is None:
+            return False
+        if "total_steps" not in state:  # version 1
+            return state["config"]["max_duration"] == self.setup.config.max_duration and not self.has_steps_left
+        return state["total_steps"] == state["step"]
 
     def start_loggers(self) -> None:
         """Let the loggers write. Call once the folder is claimed."""

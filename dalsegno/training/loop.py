@@ -87,6 +87,13 @@ def _run_attempt(
     with contextlib.closing(attempt):
         if attempt.has_nothing_to_do:
             attempt.saver.finish(attempt.folder.store_timeout)
+            folder = attempt.folder
+            if (
+                folder.ranks.rank == 0
+                and attempt.starts_at_planned_end
+                and not folder.store.list().get("metrics.jsonl")
+            ):
+                folder.store.write("metrics.jsonl", attempt.start.metrics)
             log.info(
                 f"The run in {location} has already finished, at step {attempt.step}. Raise max_duration to go on."
             )

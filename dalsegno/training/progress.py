@@ -63,6 +63,7 @@ class Progress:
         return {
             "dalsegno": __version__,
             "step": int(timestamp.batch),
+            "total_steps": self.setup.schedule.total_steps,
             "position": data.train.position,
             "timestamp": {
                 "batch": int(timestamp.batch),

@@ -18,15 +18,16 @@ def contents(store):
     return {key: store.read(key) for key in store.list()}
 
 
-def pause_at(step, path, event="after_forward"):
-    return At(step, functools.partial(wait_for_file, path), event)
+def pause_at(step, path):
+    return At(step, functools.partial(wait_for_file, path))
 
 
 def test_launches_that_are_refused_or_finished_write_nothing_and_the_running_job_goes_on(
-    new_run, reference, url, gate, tmp_path
+    new_run, reference, url, gate, tmp_path, request
 ):
     run = new_run(*ADAM, url=url)
     live = run.start(hooks=[pause_at(3, tmp_path / "go")])
+    request.addfinalizer(live.kill)
     live.wait_until(lambda: (tmp_path / "go.waiting").exists() and run.saved_steps() == [2])
     before = contents(run.store)
     gate.requests.clear()
@@ -43,20 +44,18 @@ def test_launches_that_are_refused_or_finished_write_nothing_and_the_running_job
     assert_identical(run, reference(*ADAM))
 
 
-def test_a_checkpoint_that_is_committed_just_before_the_claim_is_resumed_from(new_run, url, gate, tmp_path):
+def test_a_checkpoint_that_is_committed_just_before_the_claim_is_resumed_from(new_run, url, gate, tmp_path, request):
     run = new_run(*ADAM, "save_num_checkpoints_to_keep=1", url=url)
     older = run.start(hooks=[pause_at(3, tmp_path / "three"), pause_at(5, tmp_path / "five")])
+    request.addfinalizer(older.kill)
     older.wait_until(lambda: run.saved_steps() == [2])
 
-    def let_the_older_job_save(request):
-        if request.line.endswith("attempts/00002.json") and request.method == "PUT":
-            gate.on_request = None
-            (tmp_path / "three").touch()
-            older.wait_until(lambda: run.saved_steps() == [4])
+    def let_the_older_job_save():
+        (tmp_path / "three").touch()
+        older.wait_until(lambda: run.saved_steps() == [4])
 
-    gate.on_request = let_the_older_job_save
+    during_upload(gate, "attempts/00002.json", let_the_older_job_save)
     run.train()
-    older.kill()
     assert "Resuming from the checkpoint of step 2" in run.output
     assert json.loads(run.store.read("attempts/00002.json"))["start_step"] == 4
     assert list(run.metrics("lr")) == [1, 2, 3, 4, 5, 6]
