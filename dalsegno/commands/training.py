@@ -1,5 +1,6 @@
 """The commands that take a training config: `train` and `plan`."""
 
+import re
 from typing import Annotated
 
 import typer
@@ -8,6 +9,7 @@ from typer import Option
 from dalsegno import messages
 from dalsegno.commands.options import AsJson, Config, NodeRank, Overrides, default_nproc
 from dalsegno.commands.printing import show
+from llm.errors import UserError
 
 
 def train(
@@ -19,10 +21,23 @@ def train(
     grace: Annotated[
         float, Option(min=1, help="Seconds that the ranks have to save after a stop signal, before they are killed.")
     ] = 300,
-    nodes: Annotated[int, Option(min=1, help="The number of nodes in the job. Run the command on each.")] = 1,
+    nodes: Annotated[
+        str,
+        Option(
+            metavar="N|MIN:MAX",
+            help="The number of nodes in the job. Run the command on each. With MIN:MAX, the job goes on with the "
+            "nodes that are there, and takes in those that arrive.",
+        ),
+    ] = "1",
     node_rank: NodeRank = 0,
     master_addr: Annotated[str | None, Option(envvar="MASTER_ADDR", help="The address of node 0.")] = None,
     master_port: Annotated[int | None, Option(envvar="MASTER_PORT", help="A free port on node 0.")] = None,
+    max_restarts: Annotated[
+        int, Option(min=0, help="How often the ranks are started again after a crash or a hang.")
+    ] = 0,
+    join_timeout: Annotated[
+        float, Option(min=1, help="With --max-restarts or MIN:MAX: seconds that a node waits for enough others.")
+    ] = 900,
 ) -> None:
     """Train a model, or resume from the newest checkpoint.
 
@@ -33,17 +48,33 @@ def train(
     from dalsegno.config.errors import conflicts_as_user_error
     from dalsegno.config.load import load_config
     from dalsegno.launch.launcher import LaunchConfig, launch
+    from dalsegno.launch.supervisor import Supervision, supervise
+    from llm.config.base import seconds
 
     overrides = overrides or []
+    min_nodes, max_nodes = _parse_nodes(nodes)
     messages.configure_logging(quiet=True)  # rank 0 loads the config again, and prints its warnings then
     run_config = load_config(config, overrides)
     nproc = nproc or default_nproc(run_config.device)
     with conflicts_as_user_error():
-        run_config.check_ranks(nodes * nproc, nproc)
+        for num_nodes in range(min_nodes, max_nodes + 1):
+            run_config.check_ranks(num_nodes * nproc, nproc)
 
-    launch_config = LaunchConfig(nproc, nodes, node_rank, master_addr, master_port)
-    exit_code = launch([config, *overrides], launch_config, grace)
-    raise typer.Exit(exit_code)
+    launch_config = LaunchConfig(nproc, max_nodes, node_rank, master_addr, master_port)
+    if max_restarts == 0 and min_nodes == max_nodes:
+        raise typer.Exit(launch([config, *overrides], launch_config, grace))
+    if run_config.save_folder is None:
+        raise UserError("--max-restarts and --nodes MIN:MAX need a save_folder, from which the new ranks resume.")
+    supervision = Supervision(max_restarts, min_nodes, join_timeout, seconds(run_config.step_timeout))
+    supervise([config, *overrides], launch_config, grace, supervision)
+
+
+def _parse_nodes(nodes: str) -> tuple[int, int]:
+    """The fewest and the most nodes."""
+    match = re.fullmatch(r"(\d{1,5})(?::(\d{1,5}))?", nodes.strip())
+    if match is None or not 1 <= int(match[1]) <= int(match[2] or match[1]):
+        raise UserError(f"--nodes takes a number from 1 up, or the fewest and the most, as in 2:4. It is {nodes!r}.")
+    return int(match[1]), int(match[2] or match[1])
 
 
 def plan(

@@ -1,6 +1,7 @@
 """The launcher behind `dalsegno train`: it starts this node's ranks, forwards stop signals, and ends them together."""
 
 import contextlib
+import enum
 import math
 import os
 import signal
@@ -9,14 +10,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
-from dalsegno.training.signals import GRACE_VARIABLE, STOP_SIGNALS
-from llm.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_UNAVAILABLE, UserError
+import psutil
 
+from dalsegno.launch.notes import NOTES_VARIABLE, read_note
+from dalsegno.launch.restarts import Outcome, blame_order
+from dalsegno.training.signals import GRACE_VARIABLE, STOP_SIGNALS
+from llm.errors import EXIT_STOPPED, EXIT_UNAVAILABLE, UserError
+
+RANK_MODULE = "dalsegno.launch.rank"
 _WAIT_AFTER_FAILURE = 8.0  # seconds for the other ranks to report and exit by themselves
+_WAIT_AFTER_LOSS = 1.0  # the same, where the cause is known and they have nothing to add
+_POLL_INTERVAL = 0.05  # seconds
 _OUTPUT_TAIL = 6000  # characters of a failed rank's output that are shown
 
 
@@ -30,12 +39,15 @@ class LaunchConfig:
     address: str | None = None
     port: int | None = None
 
-    def environments(self) -> list[dict[str, str]]:
-        """For each rank of this node, the environment variables that torch.distributed and Composer read."""
+    def check(self) -> None:
         if self.nodes > 1 and not (self.address and self.port):
             raise UserError("Several nodes need --master-addr and --master-port, the same on each.")
         if self.node_rank >= self.nodes:
             raise UserError(f"--node-rank counts from 0, so {self.node_rank} is too high for --nodes {self.nodes}.")
+
+    def environments(self) -> list[dict[str, str]]:
+        """For each rank of this node, the environment variables that torch.distributed and Composer read."""
+        self.check()
         shared = {
             "MASTER_ADDR": self.address or "127.0.0.1",
             "MASTER_PORT": str(self.port or free_port()),
@@ -65,83 +77,140 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def launch(arguments: Sequence[str], config: LaunchConfig, grace: float, module: str = "dalsegno.launch.rank") -> int:
-    """Run `module` once for each rank of this node, and return the job's exit code.
+class Order(enum.Enum):
+    """What to do with this node's ranks because of another node."""
 
-    After a stop signal, the ranks have `grace` seconds to save and exit before they are killed.
+    STOP = enum.auto()  # let them save and exit
+    STOP_FOR_NEW_NODE = enum.auto()
+    ABORT = enum.auto()  # kill them: they cannot save without the others
+
+
+def launch(arguments: Sequence[str], config: LaunchConfig, grace: float, module: str = RANK_MODULE) -> int:
+    """Run `module` once for each rank of this node, and return the job's exit code."""
+    return Launcher(module, arguments, grace).run(config).exit_code
+
+
+class Launcher:
+    """Runs `python -m module` for each rank of this node. It listens for stop signals from the moment it is made.
+
+    After a stop signal, the ranks have `grace` seconds to save and exit before they are killed. A rank that has been
+    frozen by SIGSTOP for `frozen_timeout` seconds is killed, since its own watchdog is frozen with it.
     """
-    received_signals: list[int] = []
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda received, _frame: received_signals.append(received))
-    command = [sys.executable, "-P", "-m", module, *arguments]
-    with contextlib.ExitStack() as stack:
-        ranks: list[_RankProcess] = []
+
+    def __init__(self, module: str, arguments: Sequence[str], grace: float, frozen_timeout: float = math.inf) -> None:
+        self.command = [sys.executable, "-P", "-m", module, *arguments]
+        self.grace = grace
+        self.frozen_timeout = frozen_timeout
+        self.stop_deadline = math.inf  # by time.monotonic()
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._on_signal)
+
+    @property
+    def was_signalled(self) -> bool:
+        return self.stop_deadline < math.inf
+
+    def _on_signal(self, _number: int, _frame: object) -> None:
+        self.stop_deadline = min(self.stop_deadline, time.monotonic() + self.grace)
+
+    def run(self, config: LaunchConfig, next_order: Callable[[], Order | None] = lambda: None) -> Outcome:
+        """Start the ranks, and return when all have ended. `next_order` is polled meanwhile."""
+        with contextlib.ExitStack() as stack:
+            notes_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dalsegno-")))
+            logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(config.ranks - 1)]
+            ranks = self._start(config, notes_folder, [None, *logs])
+            exit_codes, orders = self._wait(ranks, next_order)
+            for rank in ranks:
+                rank.process.kill()
+                rank.process.wait()
+
+            cause, code = _report_ending(ranks, exit_codes, Order.ABORT in orders, self.grace)
+            notes = [read_note(notes_folder, local_rank) for local_rank in range(len(ranks))]
+            cause_note = notes[ranks.index(cause)]
+            return Outcome(
+                code,
+                step=cause_note.step,
+                is_final=cause_note.is_final and cause_note.code == code,
+                node_is_leaving=self.was_signalled or any(note.node_is_leaving for note in notes),
+                stopped_for_new_node=Order.STOP_FOR_NEW_NODE in orders,
+            )
+
+    def _start(self, config: LaunchConfig, notes_folder: Path, logs: list[IO[str] | None]) -> list[_RankProcess]:
+        ranks = []
+        shared_variables = {GRACE_VARIABLE: str(self.grace), NOTES_VARIABLE: str(notes_folder)}
         # The ranks inherit the blocked signals, so that none arrives before they listen.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        for local_rank, variables in enumerate(config.environments()):
-            log = None if local_rank == 0 else stack.enter_context(tempfile.TemporaryFile("w+"))
-            environment = os.environ | variables | {GRACE_VARIABLE: str(grace)}
-            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        for variables, log in zip(config.environments(), logs, strict=True):
+            environment = os.environ | variables | shared_variables
+            process = subprocess.Popen(self.command, env=environment, stdout=log, stderr=log)
             ranks.append(_RankProcess(int(variables["RANK"]), process, log))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        return ranks
 
-        exit_codes = _wait_for_ranks(ranks, received_signals, grace)
-        for rank in ranks:
-            rank.process.kill()
-            rank.process.wait()
-        return _report_outcome(ranks, exit_codes, grace)
+    def _wait(
+        self, ranks: list[_RankProcess], next_order: Callable[[], Order | None]
+    ) -> tuple[dict[_RankProcess, int], set[Order]]:
+        """Wait until all ranks have exited or their time is up.
+
+        Returns the exit codes so far, in order of exit, and the orders that came.
+        """
+        exit_codes: dict[_RankProcess, int] = {}
+        orders: set[Order] = set()
+        seconds_frozen = dict.fromkeys(ranks, 0.0)
+        deadline = math.inf
+        stop_forwarded = False
+        while len(exit_codes) < len(ranks) and time.monotonic() < deadline:
+            time.sleep(_POLL_INTERVAL)
+            for rank in ranks:
+                if rank in exit_codes:
+                    continue
+                code = rank.process.poll()
+                if code is None:
+                    seconds_frozen[rank] = seconds_frozen[rank] + _POLL_INTERVAL if _is_frozen(rank) else 0.0
+                    if seconds_frozen[rank] <= self.frozen_timeout:
+                        continue
+                    print(f"Error: rank {rank.rank} has been frozen for longer than step_timeout.", file=sys.stderr)
+                    code = EXIT_UNAVAILABLE
+                exit_codes[rank] = code
+                if _is_failure(code):
+                    deadline = min(deadline, time.monotonic() + (_WAIT_AFTER_LOSS if code < 0 else _WAIT_AFTER_FAILURE))
+
+            if (order := next_order()) is not None:
+                orders.add(order)
+            if order is Order.ABORT:
+                deadline = min(deadline, time.monotonic() + _WAIT_AFTER_LOSS)
+            elif not stop_forwarded and (self.was_signalled or order or EXIT_STOPPED in exit_codes.values()):
+                stop_forwarded = True
+                deadline = min(deadline, time.monotonic() + self.grace)
+                for rank in ranks:
+                    rank.process.terminate()
+        return exit_codes, orders
 
 
 def _is_failure(exit_code: int) -> bool:
     return exit_code not in (0, EXIT_STOPPED)
 
 
-def _wait_for_ranks(ranks: list[_RankProcess], received_signals: list[int], grace: float) -> dict[_RankProcess, int]:
-    """Wait until all ranks have exited or their time is up. Returns the exit codes so far, in order of exit."""
-    exit_codes: dict[_RankProcess, int] = {}
-    deadline = math.inf
-    stop_forwarded = False
-    while len(exit_codes) < len(ranks) and time.monotonic() < deadline:
-        time.sleep(0.05)
-        for rank in ranks:
-            code = rank.process.poll()
-            if code is None or rank in exit_codes:
-                continue
-            exit_codes[rank] = code
-            if _is_failure(code):
-                deadline = min(deadline, time.monotonic() + _WAIT_AFTER_FAILURE)
-        if not stop_forwarded and (received_signals or EXIT_STOPPED in exit_codes.values()):
-            stop_forwarded = True
-            deadline = min(deadline, time.monotonic() + grace)
-            for rank in ranks:
-                rank.process.terminate()
-    return exit_codes
+def _is_frozen(rank: _RankProcess) -> bool:
+    return psutil.Process(rank.process.pid).status() == psutil.STATUS_STOPPED
 
 
-def _report_outcome(ranks: list[_RankProcess], exit_codes: dict[_RankProcess, int], grace: float) -> int:
-    """Print what the user has not yet seen of why the job ended, and return its exit code."""
+def _report_ending(
+    ranks: list[_RankProcess], exit_codes: dict[_RankProcess, int], aborted: bool, grace: float
+) -> tuple[_RankProcess, int]:
+    """Print what the user has not yet seen of why the ranks ended. Returns the rank that explains it, and its code."""
     failed = [rank for rank, code in exit_codes.items() if _is_failure(code)]
     if failed:
-        cause = min(failed, key=lambda rank: _blame_order(exit_codes[rank]))
-        code = exit_codes[cause]
-        _print_failure(cause, code, first_rank_code=exit_codes.get(ranks[0]))
-        return code if code > 0 else EXIT_FAILED
-    if len(exit_codes) < len(ranks):
-        print(
-            f"The grace period of {grace:g} s ran out. The run resumes from its last complete checkpoint.",
-            file=sys.stderr,
-        )
-        return EXIT_STOPPED
-    return EXIT_STOPPED if EXIT_STOPPED in exit_codes.values() else 0
-
-
-def _blame_order(exit_code: int) -> int:
-    """Among failed ranks, the one with the lowest order is the likely cause."""
-    if exit_code < 0:  # killed by a signal
-        return 0
-    if exit_code != EXIT_UNAVAILABLE:  # failed by itself
-        return 1
-    return 2  # may only have lost its connection to another rank
+        cause = min(failed, key=lambda rank: blame_order(exit_codes[rank]))
+        _print_failure(cause, exit_codes[cause], first_rank_code=exit_codes.get(ranks[0]))
+        return cause, exit_codes[cause]
+    if len(exit_codes) == len(ranks):
+        return ranks[0], EXIT_STOPPED if EXIT_STOPPED in exit_codes.values() else 0
+    if aborted:
+        return ranks[0], EXIT_UNAVAILABLE
+    print(
+        f"The grace period of {grace:g} s ran out. The run resumes from its last complete checkpoint.", file=sys.stderr
+    )
+    return ranks[0], EXIT_STOPPED
 
 
 def _print_failure(failed: _RankProcess, code: int, first_rank_code: int | None) -> None:

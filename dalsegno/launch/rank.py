@@ -6,11 +6,14 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from dalsegno import messages
+from dalsegno.launch import torchrun
+from dalsegno.launch.notes import NOTES_VARIABLE, NoteWriter
 from dalsegno.training.signals import StopRequest
-from llm.errors import EXIT_FAILED, EXIT_REFUSED, RunError, Unavailable
+from llm.errors import EXIT_FAILED, EXIT_REFUSED, EXIT_UNAVAILABLE, RunError, Unavailable
 from llm.stores.credentials import redact
 
 USAGE = """usage: composer [-n N] train.py CONFIG [key=value ...]
@@ -32,21 +35,43 @@ def main(arguments: Sequence[str] | None = None, callbacks: Callable[[], Sequenc
     stop = StopRequest()
     stop.listen()
     messages.configure_logging("stdout", quiet=_global_rank() > 0)
-    run_and_exit(lambda: _train(arguments, stop, callbacks), stop)
+    notes = _open_notes()
+    run_and_exit(lambda: _train(arguments, stop, notes, callbacks), stop, notes)
 
 
-def run_and_exit(work: Callable[[], int], stop: StopRequest | None = None) -> NoReturn:
+def _open_notes() -> NoteWriter:
+    """Start this rank's note for whoever may restart it. A rank that torchrun should not have restarted exits here."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    if NOTES_VARIABLE in os.environ:
+        return NoteWriter(Path(os.environ.pop(NOTES_VARIABLE)), local_rank)
+    folder = torchrun.notes_folder()
+    if folder is not None:
+        torchrun.count_time_limit_from_agents_start()
+        try:
+            torchrun.check_restart(folder, local_rank)
+        except torchrun.NotRestarted as error:
+            os._exit(messages.report_error(error))
+    return NoteWriter(folder, local_rank)
+
+
+def run_and_exit(work: Callable[[], int], stop: StopRequest | None = None, notes: NoteWriter | None = None) -> NoReturn:
     """End the process with the exit code that `work` returns, or print why it failed and end with the error's."""
     stop = stop or StopRequest()
     try:
         code = work()
+        is_final = stop.requested_at is None  # after a signal, only the launcher knows whether to go on
     except (RunError, OSError) as error:
         code = messages.report_error(error)
+        # A bare OSError may pass, as when a network file system stalls.
+        is_final = isinstance(error, RunError) and code != EXIT_UNAVAILABLE
     except Exception as error:
         if stop.in_startup and stop.requested_at is not None:
             time.sleep(10)  # another rank exited on the same stop request, which is about to end this one too
         code = _report_unexpected(error)
+        is_final = False
     stop.in_startup = False
+    if notes is not None:
+        notes.end(code, is_final, stop.node_is_leaving)
     sys.stdout.flush()
     if code == EXIT_REFUSED and _global_rank() != 0:
         time.sleep(1)  # so that rank 0, whose output is shown, can print the error first
@@ -80,7 +105,9 @@ def _is_lost_peer(error: Exception) -> bool:
     return type(error) is RuntimeError and _GLOO_CONNECTION_LOST.search(str(error)) is not None
 
 
-def _train(arguments: Sequence[str], stop: StopRequest, callbacks: Callable[[], Sequence[Any]]) -> int:
+def _train(
+    arguments: Sequence[str], stop: StopRequest, notes: NoteWriter, callbacks: Callable[[], Sequence[Any]]
+) -> int:
     """Validate the config before importing torch, so that a mistake in it is reported at once."""
     from dalsegno.config.errors import conflicts_as_user_error
     from dalsegno.config.load import load_config
@@ -91,9 +118,10 @@ def _train(arguments: Sequence[str], stop: StopRequest, callbacks: Callable[[], 
     with conflicts_as_user_error():
         config.check_ranks(world_size, local_world_size)
 
+    from callbacks.step_announcer import StepAnnouncer
     from dalsegno.training.loop import train
 
-    return train(config, stop, callbacks)
+    return train(config, stop, lambda: [StepAnnouncer(notes.begin_step), *callbacks()])
 
 
 if __name__ == "__main__":

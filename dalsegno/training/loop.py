@@ -7,7 +7,6 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 
-import psutil
 from composer import Callback
 
 from callbacks.nan_guard import Diverged
@@ -17,7 +16,7 @@ from dalsegno.config.run import RunConfig
 from dalsegno.training.attempt import Attempt, free_closed_attempts
 from dalsegno.training.setup import Setup, build_setup
 from dalsegno.training.shutdown import finish_report_and_loggers
-from dalsegno.training.signals import StopRequest
+from dalsegno.training.signals import StopRequest, job_start_time
 from dalsegno.training.startup import start_attempt
 from dalsegno.training.summary import log_summary
 from llm.checkpoint.records import Rollback
@@ -70,7 +69,7 @@ def _run_attempt(
     """
     deadline = math.inf
     if setup.config.time_limit:
-        deadline = psutil.Process().create_time() + seconds(setup.config.time_limit)
+        deadline = job_start_time() + seconds(setup.config.time_limit)
 
     def end_startup() -> None:
         stop.in_startup = False

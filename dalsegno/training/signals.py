@@ -7,10 +7,13 @@ import threading
 import time
 from typing import Any
 
+import psutil
+
 from llm.errors import EXIT_STOPPED
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 GRACE_VARIABLE = "DALSEGNO_GRACE"
+START_TIME_VARIABLE = "DALSEGNO_START_TIME"  # of a launcher that restarts its ranks, in seconds since the epoch
 _DEFAULT_GRACE = 30.0  # seconds after which Composer's launcher kills the ranks
 _UPLOAD_MARGIN = 10.0  # seconds that a last, failing upload may take
 _STARTUP_EXIT_DELAY = 2.0  # seconds for the other ranks to hear of a stop during start-up
@@ -27,6 +30,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.requested_at: float | None = None  # by time.monotonic()
         self.in_startup = True  # until the first step has finished
+        self.node_is_leaving = False  # whether the cloud has said that it will take this node back
         self.grace = float(os.environ.get(GRACE_VARIABLE, _DEFAULT_GRACE))
 
     def listen(self) -> None:
@@ -74,6 +78,11 @@ class StopRequest:
         if self.in_startup:
             print("Stopped during start-up. Run the same command to go on.", flush=True)
             os._exit(EXIT_STOPPED)
+
+
+def job_start_time() -> float:
+    """The time from which `time_limit` counts, by time.time(). A restart of the ranks does not move it."""
+    return float(os.environ.get(START_TIME_VARIABLE) or psutil.Process().create_time())
 
 
 def _call_rendezvous_store(method: str, *arguments: Any) -> Any:

@@ -14,6 +14,7 @@ from llm.compat.torch import set_process_group_timeout, use_blocking_nccl_calls
 from llm.config.parallel import ParallelConfig
 from llm.parallel.network import choose_gloo_interface
 from llm.parallel.ranks import NO_TIMEOUT, Ranks
+from llm.parallel.store import connect_to_store
 
 
 @dataclass(frozen=True)
@@ -122,10 +123,11 @@ def _init_process_group(device: torch.device, world_size: int, ranks_per_node: i
     options: dict[str, Any] = {"timeout": NO_TIMEOUT}
     if world_size == 1:
         options.update(store=dist.HashStore(), rank=0, world_size=1)
-    elif world_size > ranks_per_node:
-        store, rank, _ = next(dist.rendezvous("env://", timeout=NO_TIMEOUT))
-        choose_gloo_interface(store, rank, world_size)
-        options.update(store=dist.PrefixStore("default_pg", store), rank=rank, world_size=world_size)
+    elif world_size > ranks_per_node or dist.is_torchelastic_launched():
+        store, rank = connect_to_store()
+        options.update(store=store, rank=rank, world_size=world_size)
+        if world_size > ranks_per_node:
+            choose_gloo_interface(store, rank, world_size)
     if device.type == "cuda":
         use_blocking_nccl_calls()
         # Without `device_id`, a barrier guesses this rank's GPU, and a wrong guess hangs.

@@ -17,15 +17,15 @@ _ADDRESS_KEY = "dalsegno/address-of-the-last-rank"
 
 def choose_gloo_interface(store: dist.Store, rank: int, world_size: int) -> None:
     """Point gloo at the interface that reaches the other nodes, unless the user has named one. Call on all ranks."""
-    address = _source_address(os.environ["MASTER_ADDR"])
+    address = source_address(os.environ["MASTER_ADDR"])
     if rank == world_size - 1:
         store.set(_ADDRESS_KEY, address)
     if INTERFACE_VARIABLE in os.environ:
         return
-    if _is_loopback(address):
+    if is_loopback(address):
         # This is the master's own node, so take the route to another node instead.
-        address = _source_address(store.get(_ADDRESS_KEY).decode())
-    if _is_loopback(address):
+        address = source_address(store.get(_ADDRESS_KEY).decode())
+    if is_loopback(address):
         return  # the nodes share one machine
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
@@ -33,7 +33,7 @@ def choose_gloo_interface(store: dist.Store, rank: int, world_size: int) -> None
             return
 
 
-def _source_address(host: str) -> str:
+def source_address(host: str) -> str:
     """This machine's address on the route to `host`. Connecting a UDP socket finds the route, and sends nothing."""
     routes = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
     # gloo takes an interface's first address, which is the IPv4 one where there are both.
@@ -43,5 +43,10 @@ def _source_address(host: str) -> str:
         return probe.getsockname()[0]
 
 
-def _is_loopback(address: str) -> bool:
+def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
+
+
+def is_this_machine(host: str) -> bool:
+    route = source_address(host)
+    return is_loopback(route) or any(entry[4][0] == route for entry in socket.getaddrinfo(host, 1))
