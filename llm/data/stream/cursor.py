@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llm.config.data import DataConfig
-from llm.data.stream.ranges import LazyRanges, TokenRanges
+from llm.data.stream.ranges import LazyRanges, Span, TokenRanges
 from llm.data.stream.shuffle import BlockShuffle, Shuffle
 from llm.data.stream.version_1 import Version1Shuffle
 from llm.seeds import derive_seed
@@ -86,6 +86,15 @@ class Location(NamedTuple):
     pass_index: int
     shuffles: tuple[Shuffle, ...]
     index_in_shuffle: int
+
+    @property
+    def canonical_node(self) -> int:
+        return self.shuffles[0].node_at(self.index_in_shuffle)
+
+    @property
+    def spans(self) -> list[Span]:
+        """The addresses of the sequence's tokens."""
+        return self.shuffles[0].spans_at(self.index_in_shuffle)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """The data loaders, which give one rank its share of each training or validation batch."""
 
 import collections
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, cast
@@ -13,15 +15,19 @@ import torch
 from llm.batch import Batch
 from llm.config.data import DataConfig
 from llm.data.stream.collator import Collator
-from llm.data.stream.order import SourceOrder, interleave_sources
+from llm.data.stream.order import Stream
+from llm.data.stream.plan import StreamPlan
+from llm.data.stream.planner import EMPTY_PLAN, plan_stream
+from llm.data.stream.ranges import Span
 from llm.data.stream.sample import Sample
-from llm.data.stream.sequences import SequenceDataset
-from llm.errors import UserError
-from llm.schedule import Schedule, Stage, StepSize
-from llm.seeds import derive_seed
+from llm.data.stream.shards import ShardReader
+from llm.data.stream.source import Source
+from llm.schedule import Schedule, Stage
 
 T = TypeVar("T")
 
+LOOK_AHEAD_STEPS = 64  # shards are fetched this many steps before their batch is made, itself `data.prefetch` ahead
+_STEPS_BETWEEN_FETCHES = 8
 _EMPTY_SAMPLE = Sample(token_ids=np.empty(0, np.int64), labels=None)
 
 
@@ -30,7 +36,8 @@ class BatchPipeline:
     """The steps that one rank's loaders share: take the rank's share, collate, prepare, pin, and prefetch."""
 
     config: DataConfig
-    collate: Collator
+    collator_for: Callable[[int], Collator]  # by sequence length
+    reader: ShardReader
     prepare_batch: Callable[[Batch], Batch]  # the objective's, which adds the targets
     data_parallel_rank: int
     data_parallel_size: int
@@ -79,65 +86,99 @@ class BatchPipeline:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
-class _BatchStart(NamedTuple):
-    """Where in the stream a training batch starts, and how many steps are done before it."""
+class _LocalSequence(NamedTuple):
+    """A sequence of this rank's share of a batch."""
 
     position: int
-    step: int
+    source_name: str
+    spans: list[Span]
 
 
-class _BatchSlot(NamedTuple):
-    """Which sequence fills one position of the stream."""
+class _LookAhead:
+    """Works out this rank's sequences well before they are read, and has their shards fetched. It is thread-safe."""
 
-    position: int
-    source_index: int
-    sequence_index: int
-    canonical_node: int
+    def __init__(self, plan: StreamPlan, stream: Stream, pipeline: BatchPipeline, total_steps: int) -> None:
+        self.plan = plan
+        self.stream = stream
+        self.pipeline = pipeline
+        self.total_steps = total_steps
+        self._lock = threading.Lock()
+        self._sequences: dict[int, list[_LocalSequence]] = {}  # by step
+        self._rows: dict[int, dict[str, list[int]]] = {}  # by step, then by source
+        self._steps_without_fetch = range(0)
+
+    def sequences_at(self, step: int) -> list[_LocalSequence]:
+        with self._lock:
+            if step not in self._steps_without_fetch:
+                self._fetch_from(step)
+            return self._sequences[step]
+
+    def _fetch_from(self, step: int) -> None:
+        first_step = max(step - self.pipeline.config.num_workers + 1, 0)  # other threads may be at earlier steps
+        next_fetch = step + _STEPS_BETWEEN_FETCHES
+        window = range(first_step, max(min(next_fetch + LOOK_AHEAD_STEPS, self.total_steps), step + 1))
+        self._sequences = {each: sequences for each, sequences in self._sequences.items() if each in window}
+        self._rows = {each: rows for each, rows in self._rows.items() if each in window}
+        for each in range(step, window.stop):
+            if each not in self._sequences:
+                self._add(each)
+        self._steps_without_fetch = range(min(self._sequences), min(next_fetch, window.stop))
+
+        # Two sources may be the same split, and a call replaces the one before it for that split.
+        sources = self.stream.sources
+        rows_by_url: dict[str, list[int]] = {source.split.store.url: [] for source in sources.values()}
+        for each in sorted(self._rows):
+            for name, rows in self._rows[each].items():
+                rows_by_url[sources[name].split.store.url] += rows
+        for source in sources.values():
+            self.pipeline.reader.fetch_ahead(source.split, rows_by_url[source.split.store.url])
+
+    def _add(self, step: int) -> None:
+        slots = self.pipeline.local_share(self.stream.batch(*self.plan.span_at(step)))
+        self._sequences[step] = [_LocalSequence(slot.position, slot.source_name, slot.location.spans) for slot in slots]
+        self._rows[step] = collections.defaultdict(list)
+        for _, name, spans in self._sequences[step]:
+            self._rows[step][name] += [piece.row for piece in self.stream.sources[name].pieces(spans)]
 
 
 class TrainLoader:
     """Training batches, taken from one endless stream that mixes the sources (see `order.py`).
 
-    Its whole state is a step and a position in that stream. The schedule gives each step's batch size and mixture.
-    One iteration is one epoch: as many sequences as all the sources hold together.
+    Its whole state is a step and the plan of that stream. One iteration is one epoch.
     """
 
-    def __init__(
-        self, sources: dict[str, SequenceDataset], pipeline: BatchPipeline, schedule: Schedule, seed: int
-    ) -> None:
+    def __init__(self, sources: dict[str, Source], pipeline: BatchPipeline, schedule: Schedule, seed: int) -> None:
         self.sources = sources
         self.pipeline = pipeline
         self.schedule = schedule
         self.seed = seed
-        self.sequences_per_epoch = sum(source.num_sequences for source in sources.values())
-        self._orders = [
-            SourceOrder(source.shard_sizes, pipeline.config, derive_seed(seed, "order", name))
-            for name, source in sources.items()
-        ]
-        self.step = 0  # the batches yielded so far, in the whole run
-        self.position = 0  # just after the last batch that was yielded, however many are prefetched
-        self._skipped_ranges: list[tuple[int, int]] = []
         self._batches: Iterator[Batch] | None = None
+        self.seek(plan_stream(EMPTY_PLAN, 0, 0, schedule.stages, sources), step=0, position=0)
 
     @property
     def epoch(self) -> int:
-        return self.position // self.sequences_per_epoch
+        return int(self.plan.epochs_at(self.position))
 
-    def seek(self, step: int, position: int, skipped_ranges: list[tuple[int, int]]) -> None:
-        """Continue from `position`. No batch starts within a range [start, end) that a rollback has ruled out."""
+    def seek(self, plan: StreamPlan, step: int, position: int) -> None:
+        """Continue with this plan after `step` steps, the last of which ended at `position`."""
         self.close()
-        self.step = step
-        self.position = position
-        self._skipped_ranges = sorted(skipped_ranges)
+        self.plan = plan
+        self.step = step  # the batches yielded so far, in the whole run
+        self.position = position  # just after the last batch that was yielded, however many are prefetched
+        stream = Stream(plan.segments, self.sources, self.seed)
+        self._look_ahead = _LookAhead(plan, stream, self.pipeline, self.schedule.total_steps)
 
     def close(self) -> None:
-        """Drop the prefetched batches, which also stops their threads."""
-        self._batches = None
+        """Drop the prefetched batches, which also stops their threads, and fetch no more shards for them."""
+        if self._batches is not None:
+            self._batches = None
+            for source in self.sources.values():
+                self.pipeline.reader.fetch_ahead(source.split, [])
 
     def __iter__(self) -> Iterator[Batch]:
         if self._batches is None:
-            starts = self._batch_starts(self.position, self.step)
-            self._batches = self.pipeline.prefetch(lambda start: self.batch_at(start.position, start.step), starts)
+            make_batch = functools.partial(self._make_batch, self._look_ahead)
+            self._batches = self.pipeline.prefetch(make_batch, itertools.count(self.step))
         epoch = self.epoch
         while self.epoch == epoch:
             batch = next(self._batches)
@@ -145,108 +186,85 @@ class TrainLoader:
             self.step += 1
             yield batch
 
-    def _batch_starts(self, position: int, step: int) -> Iterator[_BatchStart]:
-        while True:
-            for skip_start, skip_end in self._skipped_ranges:
-                if skip_start <= position < skip_end:
-                    position = skip_end
-            yield _BatchStart(position, step)
-            position += self.schedule.at(step).global_batch_size
-            step += 1
+    def batch_at(self, step: int) -> Batch:
+        """Make this rank's share of the batch that is trained on once `step` steps are done."""
+        return self._make_batch(self._look_ahead, step)
 
-    def batch_at(self, start: int, step: int = 0) -> Batch:
-        """Make this rank's share of a step's global batch, which starts at the position `start` of the stream."""
-        stage = self.schedule.at(step)
-        slots = self.pipeline.local_share(self._global_batch_slots(start, stage))
-        sources = list(self.sources.values())
-        # With `random_window`, all the sequences of a batch share one offset. 2**53 is a float's precision.
-        window_fraction = (derive_seed(self.seed, "window", start) % 2**53) / 2**53
-        samples = [sources[slot.source_index].get(slot.sequence_index, window_fraction) for slot in slots]
-        positions = [slot.position for slot in slots]
-        urls = [sources[slot.source_index].split.store.url for slot in slots]
-        batch = self.pipeline.collate(samples, positions, urls)
+    def _make_batch(self, look_ahead: _LookAhead, step: int) -> Batch:
+        """`look_ahead` is passed in, so that a thread which outlives a `seek` does not disturb the new one."""
+        start, end = look_ahead.plan.span_at(step)
+        seq_len = look_ahead.stream.segment_at(start).seq_len
+        window_fraction = look_ahead.stream.window_fraction(start)
+        sequences = look_ahead.sequences_at(step)
+        samples = [self.sources[name].read(spans, seq_len, window_fraction) for _, name, spans in sequences]
+        positions = [sequence.position for sequence in sequences]
+        urls = [self.sources[sequence.source_name].split.store.url for sequence in sequences]
+        batch = self.pipeline.collator_for(seq_len)(samples, positions, urls)
 
-        tokens_per_source = [0] * len(sources)
-        for slot, length in zip(slots, batch["lengths"].tolist(), strict=True):
-            tokens_per_source[slot.source_index] += length
-        for name, num_tokens in zip(self.sources, tokens_per_source, strict=True):
-            batch["counts"][f"tokens/{name}"] = num_tokens
-        if len(sources) > 1:
-            batch["sources"] = torch.tensor([slot.source_index for slot in slots])
-        batch["span"] = (start, start + stage.global_batch_size)
+        for name in self.sources:
+            batch["counts"][f"tokens/{name}"] = 0
+        for sequence, length in zip(sequences, batch["lengths"].tolist(), strict=True):
+            batch["counts"][f"tokens/{sequence.source_name}"] += length
+        if len(self.sources) > 1:
+            source_indices = {name: index for index, name in enumerate(self.sources)}
+            batch["sources"] = torch.tensor([source_indices[sequence.source_name] for sequence in sequences])
+        batch["span"] = (start, end)
         return self.pipeline.prepare_and_pin(batch)
-
-    def _global_batch_slots(self, start: int, stage: Stage) -> list[_BatchSlot]:
-        shares = sequence_shares(self.sources, stage.weights)
-        draws = interleave_sources(list(shares.values()), start, stage.global_batch_size)
-        slots = []
-        for position, draw in enumerate(draws, start):
-            sequence_index, canonical_node = self._orders[draw.source_index].sequence_at(draw.draw_index)
-            slots.append(_BatchSlot(position, draw.source_index, sequence_index, canonical_node))
-        # Grouped by canonical node, a machine's sequences come from the same few shards step after step.
-        return sorted(slots, key=lambda slot: slot.canonical_node)
-
-
-def sequence_shares(sources: Mapping[str, SequenceDataset], weights: Mapping[str, float | None]) -> dict[str, float]:
-    """Convert the sources' weights to shares of the sequences.
-
-    Weights are shares of the tokens without padding, so a source with short sequences is drawn from more often.
-    """
-    sequence_weights = {}
-    for name, source in sources.items():
-        token_weight = weights[name] or source.num_tokens
-        sequence_weights[name] = token_weight * source.num_sequences / source.num_tokens
-    total_weight = sum(sequence_weights.values())
-    return {name: weight / total_weight for name, weight in sequence_weights.items()}
-
-
-def mean_sequence_length(sources: Mapping[str, SequenceDataset], shares: Mapping[str, float]) -> float:
-    """The mean number of tokens in a sequence of the mixture, without padding."""
-    return sum(shares[name] * source.num_tokens / source.num_sequences for name, source in sources.items())
-
-
-def measure_steps(sources: Mapping[str, SequenceDataset], stage: Stage) -> StepSize:
-    """The size of a stage's steps on this data. Data that does not fill one batch is refused."""
-    batch_size = stage.global_batch_size
-    num_sequences = sum(source.num_sequences for source in sources.values())
-    if num_sequences < batch_size:
-        raise UserError(
-            f"The training data has {num_sequences:,} sequences, too few for one batch of "
-            f"{batch_size:,}. Add data, or lower global_train_batch_size or max_seq_len."
-        )
-    mean_length = mean_sequence_length(sources, sequence_shares(sources, stage.weights))
-    return StepSize(tokens_per_step=batch_size * mean_length, steps_per_epoch=num_sequences / batch_size)
 
 
 class ValidationLoader:
-    """Validation batches: each sequence once, in stored order. The last batch is filled up with empty sequences."""
+    """Validation batches: each token once, in stored order. The last batch is filled up with empty sequences."""
 
-    def __init__(
-        self, sequences: SequenceDataset, pipeline: BatchPipeline, global_batch_size: int, max_batches: int = -1
-    ) -> None:
-        self.sequences = sequences
+    def __init__(self, source: Source, pipeline: BatchPipeline, stage: Stage, max_batches: int = -1) -> None:
+        self.source = source
         self.pipeline = pipeline
-        self.global_batch_size = global_batch_size
-        self._batch_starts = range(0, sequences.num_sequences, global_batch_size)
-        if max_batches != -1:  # Composer's way to say "all"
-            self._batch_starts = self._batch_starts[:max_batches]
+        self.max_batches = max_batches
+        self.set_stage(stage)
+
+    def set_stage(self, stage: Stage) -> None:
+        """From now on, make batches of this stage's size and sequence length."""
+        self.seq_len = stage.seq_len
+        self.global_batch_size = stage.global_batch_size
+        self.num_sequences = self.source.num_sequences(stage.seq_len)
+        self._batch_starts = range(0, self.num_sequences, stage.global_batch_size)
+        if self.max_batches != -1:  # Composer's way to say "all"
+            self._batch_starts = self._batch_starts[: self.max_batches]
 
     def __len__(self) -> int:
         return len(self._batch_starts)
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.pipeline.prefetch(self._batch_at, self._batch_starts)
+        return self.pipeline.prefetch(self._batch_at, range(len(self)))
 
-    def _batch_at(self, start: int) -> Batch:
-        indices = self.pipeline.local_share(range(start, start + self.global_batch_size))
-        samples = []
-        for index in indices:
-            if index < self.sequences.num_sequences:
-                samples.append(self.sequences.get(index))
-            else:
-                samples.append(_EMPTY_SAMPLE)
-        urls = [self.sequences.split.store.url] * len(samples)
-        batch = self.pipeline.collate(samples, indices, urls)
+    def _local_spans(self, batch_index: int) -> dict[int, list[Span]]:
+        """The addresses of this rank's sequences, by their index. Those beyond the data's end have none."""
+        start = self._batch_starts[batch_index]
+        length = self.source.addresses_per_sequence(self.seq_len)
+        num_addresses = self.source.split.rows * self.source.row_length
+        spans: dict[int, list[Span]] = {}
+        for index in self.pipeline.local_share(range(start, start + self.global_batch_size)):
+            is_beyond_end = index >= self.num_sequences
+            spans[index] = [] if is_beyond_end else [(index * length, min((index + 1) * length, num_addresses))]
+        return spans
+
+    def _fetch_from(self, batch_index: int) -> None:
+        rows = []
+        for each in range(batch_index, min(batch_index + _STEPS_BETWEEN_FETCHES + LOOK_AHEAD_STEPS, len(self))):
+            # A rank's share is consecutive rows, so its first and its last one nearly always name all its shards.
+            spans = [span for spans in self._local_spans(each).values() for span in spans]
+            if spans:
+                rows += [spans[0][0] // self.source.row_length, (spans[-1][1] - 1) // self.source.row_length]
+        self.pipeline.reader.fetch_ahead(self.source.split, rows)
+
+    def _batch_at(self, batch_index: int) -> Batch:
+        if batch_index % _STEPS_BETWEEN_FETCHES == 0:
+            self._fetch_from(batch_index)
+        spans_by_index = self._local_spans(batch_index)
+        samples = [self.source.read(spans, self.seq_len) if spans else _EMPTY_SAMPLE for spans in spans_by_index.values()]
+        if batch_index == len(self) - 1:
+            self.pipeline.reader.fetch_ahead(self.source.split, [])  # so that its shards may be evicted
+        urls = [self.source.split.store.url] * len(samples)
+        batch = self.pipeline.collator_for(self.seq_len)(samples, list(spans_by_index), urls)
         batch["validation"] = True
         batch = self.pipeline.prepare_and_pin(batch)
         # An objective divides its loss by `totals`, which in training are the counts summed over all ranks.

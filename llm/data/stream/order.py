@@ -1,106 +1,126 @@
-"""The order of the training data: which sequence stands at each position of a run's endless stream.
+"""The order of the training data: which tokens stand at each position of a run's endless stream.
 
-A source is one data set of the mixture. `interleave_sources` says which source fills a position, and that source's
-`SourceOrder` says with which of its sequences. `TrainLoader` in loader.py calls the two for each batch.
+The plan (`plan.py`) gives a position's segment. `interleave_sources` says which of the segment's sources fills it, and
+that source's `Cursor` says with which tokens. Nothing is replayed: a cursor crosses a whole segment in one move.
 
-The order depends on the seed and the data, never on the number of ranks. Each source is shuffled anew for each pass
-over it. A batch may straddle the end of a pass, so no sequence is dropped or repeated to make the numbers fit. Stored
-runs resume in this order, so it must never change.
+The order depends on the seed, the data and the plan, never on the number of ranks. A batch may straddle the end of a
+pass, so no sequence is dropped or repeated to make the numbers fit. Stored runs resume in this order, so a change to it
+needs a new `ORDER_VERSION`.
 """
 
-import threading
-import warnings
-from collections.abc import Sequence
+import collections
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-from streaming.base.shuffle import get_shuffle
-
-from llm.config.data import DataConfig
-
-
-class Draw(NamedTuple):
-    """One position of the stream: the source that fills it, and how many positions that source has filled before."""
-
-    source_index: int
-    draw_index: int
+from llm.data.stream.cursor import Cursor, Location, Passes
+from llm.data.stream.mixture import count_draws, interleave_sources
+from llm.data.stream.plan import Segment, Skip, SourceShare, segment_index_at, segment_lengths
+from llm.data.stream.planner import has_shards_of
+from llm.data.stream.ranges import TokenRanges
+from llm.data.stream.source import Source
+from llm.seeds import derive_seed
 
 
-class ShuffledSequence(NamedTuple):
-    """A sequence of one source, and the canonical node that the shuffle gave it to."""
+class Slot(NamedTuple):
+    """One sequence of a batch."""
 
-    sequence_index: int
-    canonical_node: int
+    position: int
+    source_name: str
+    location: Location
 
 
-class SourceOrder:
-    """The shuffled order of one source.
+class Stream:
+    """The sequences at the positions of these segments. It caches, so only one thread may use it at a time."""
 
-    Streaming's `py1e` shuffle deals the shards out to a fixed number of "canonical nodes", and shuffles within each.
-    These are groups of shards, whose number does not depend on the machines. We take one sequence from each in turn.
-    """
-
-    def __init__(self, shard_sizes: np.ndarray, config: DataConfig, seed: int) -> None:
-        self.shard_sizes = shard_sizes  # in sequences
-        self.config = config
+    def __init__(self, segments: tuple[Segment, ...], sources: Mapping[str, Source], seed: int) -> None:
+        self.segments = segments
+        self.sources = sources
         self.seed = seed
-        self.num_sequences = int(shard_sizes.sum())
-        self.num_nodes = min(config.num_canonical_nodes, self.num_sequences)
-        # A pass's permutation lists the nodes one after another. Their sizes differ by one at most.
-        self._node_offsets = np.arange(self.num_nodes + 1) * self.num_sequences // self.num_nodes
-        self._min_node_size = self.num_sequences // self.num_nodes
-        self._larger_nodes = np.flatnonzero(np.diff(self._node_offsets) > self._min_node_size)
-        self._permutations: dict[int, np.ndarray] = {}  # by pass
-        self._lock = threading.Lock()
+        self._cursors: dict[str, Cursor] = {}  # by source, at the start of the segment that was last asked for
+        self._segment_of_cursors = -1
 
-    def sequence_at(self, draw_index: int) -> ShuffledSequence:
-        """Return the sequence that this source gives at its n-th draw, counted over all passes."""
-        pass_index, index_in_pass = divmod(draw_index, self.num_sequences)
-        if not self.config.shuffle:
-            return ShuffledSequence(index_in_pass, canonical_node=0)
-        index_in_node, node = divmod(index_in_pass, self.num_nodes)
-        if index_in_node == self._min_node_size:  # in the last round, only the larger nodes have a sequence left
-            node = int(self._larger_nodes[node])
-        permutation = self._permutation(pass_index)
-        return ShuffledSequence(int(permutation[self._node_offsets[node] + index_in_node]), node)
+    def segment_at(self, position: int) -> Segment:
+        return self.segments[segment_index_at(self.segments, position)]
 
-    def _permutation(self, pass_index: int) -> np.ndarray:
-        """Return one pass's shuffle. Those of the adjacent passes stay cached, for batches that straddle two."""
-        with self._lock:
-            if pass_index not in self._permutations:
-                for cached_pass in list(self._permutations):
-                    if abs(cached_pass - pass_index) > 1:
-                        del self._permutations[cached_pass]
-                # Streaming warns that small blocks shuffle less well, but the block size is the user's choice.
-                with warnings.catch_warnings(action="ignore"):
-                    self._permutations[pass_index] = get_shuffle(
-                        "py1e", self.shard_sizes, self.num_nodes, self.seed, pass_index, self.config.shuffle_block_size
-                    )
-            return self._permutations[pass_index]
+    def batch(self, start: int, end: int) -> list[Slot]:
+        """Return the global batch that covers these positions, in the order in which it is divided among the ranks."""
+        segment_index = segment_index_at(self.segments, start)
+        segment = self.segments[segment_index]
+        if segment_index != self._segment_of_cursors:
+            self._cursors = {}
+            self._segment_of_cursors = segment_index
+        slots = []
+        draws = interleave_sources(segment.shares, start - segment.position, end - start)
+        for position, draw in enumerate(draws, start):
+            name = segment.sources[draw.source_index].name
+            if name not in self._cursors:
+                self._cursors[name] = self._cursor_at(segment_index, name)
+            slots.append(Slot(position, name, self._cursors[name].locate(draw.draw_index)))
+        # Grouped by canonical node, a machine's sequences come from the same few shards step after step.
+        return sorted(slots, key=lambda slot: slot.location.canonical_node)
+
+    def window_fraction(self, start: int) -> float:
+        """With `random_window`, all the sequences of the batch at `start` share one offset. This picks it."""
+        return (derive_seed(self.seed, "window", start) % 2**53) / 2**53  # 2**53 is a float's precision
+
+    def _cursor_at(self, segment_index: int, name: str) -> Cursor:
+        """Return a source's cursor at the start of a segment that reads it.
+
+        Earlier segments that drew nothing from the source play no part, so until its first draw it may change freely.
+        """
+        segment = self.segments[segment_index]
+        cursor = None
+        withheld: list[Skip] = []  # since the source's last draw
+        for earlier, length in segment_lengths(self.segments, segment.position):
+            withheld += earlier.withheld
+            num_draws = draws_by_source(earlier, length).get(name, 0)
+            if num_draws:
+                cursor = self._enter_segment(cursor, earlier, name, withheld).after(num_draws)
+                withheld = []
+        return self._enter_segment(cursor, segment, name, [*withheld, *segment.withheld])
+
+    def _enter_segment(self, cursor: Cursor | None, segment: Segment, name: str, skips: Sequence[Skip]) -> Cursor:
+        """Adapt a source's cursor to a segment. If nothing changes for this source, its order goes on as it is."""
+        source = self.sources[name]
+        shard_rows = source.split.shard_rows[: _share_of(segment, name).num_shards]
+        length = source.addresses_per_sequence(segment.seq_len)
+        newly_withheld = [tokens for skip in skips for tokens in self._ruled_out(skip, name)]
+        is_unchanged = cursor and cursor.passes.length == length and len(cursor.passes.shard_rows) == len(shard_rows)
+        if cursor and is_unchanged and not newly_withheld:
+            return cursor
+
+        withheld = dict(cursor.passes.withheld) if cursor else {}
+        for pass_index, tokens in newly_withheld:
+            withheld[pass_index] = TokenRanges.concatenate([withheld.get(pass_index, TokenRanges([], [])), tokens])
+        seed = derive_seed(self.seed, "order", name)
+        passes = Passes(shard_rows, source.row_length, length, source.config, seed, segment.order_version, withheld)
+        if cursor is None:
+            return Cursor.at_start(passes)
+        return cursor.reshuffled(passes, derive_seed(seed, "reshuffle", segment.position))
+
+    def _ruled_out(self, skip: Skip, name: str) -> Iterator[tuple[int, TokenRanges]]:
+        """Yield a source's tokens that stood at a skip's positions, with the pass that they belonged to."""
+        stream = Stream(skip.segments, self.sources, self.seed)
+        spans_by_pass = collections.defaultdict(list)
+        for index, (segment, length) in enumerate(segment_lengths(skip.segments, skip.end)):
+            first_draw = draws_by_source(segment, min(max(skip.start - segment.position, 0), length)).get(name, 0)
+            draw_indices = range(first_draw, draws_by_source(segment, length).get(name, 0))
+            # A source that has been replaced since no longer holds those tokens.
+            if not draw_indices or not has_shards_of(self.sources, _share_of(segment, name)):
+                continue
+            cursor = stream._cursor_at(index, name)
+            for draw_index in draw_indices:
+                location = cursor.locate(draw_index)
+                spans_by_pass[location.pass_index] += location.spans
+        for pass_index, spans in spans_by_pass.items():
+            yield pass_index, TokenRanges.of_spans(spans)
 
 
-def interleave_sources(shares: Sequence[float], start: int, count: int) -> list[Draw]:
-    """Return the draws at `count` positions from `start`. `shares`, the sources' fractions of all draws, sum to 1.
+def draws_by_source(segment: Segment, num_positions: int) -> dict[str, int]:
+    """How many of a segment's first positions each of its sources fills."""
+    counts = count_draws(segment.shares, num_positions)
+    return {source.name: count for source, count in zip(segment.sources, counts, strict=True)}
 
-    A source's n-th draw is due at time (n + 1/2) / share, and draws are taken as they come due. So every stretch of
-    the stream holds each source's share to within a sequence or two, and a position is found without replaying the
-    stream up to it.
-    """
-    # A draw's position is near its due time but not equal to it, so a margin is scheduled on both sides.
-    margin = 2 * len(shares)
-    window_start = max(start - margin, 0)
-    window_length = count + 2 * margin
 
-    num_draws_before_window = 0
-    schedule = []
-    for source_index, share in enumerate(shares):
-        first_draw = int(window_start * share + 0.5)
-        num_draws = int(window_length * share) + 2
-        num_draws_before_window += first_draw
-        for draw_index in range(first_draw, first_draw + num_draws):
-            due_time = (draw_index + 0.5) / share
-            schedule.append((due_time, Draw(source_index, draw_index)))
-    schedule.sort()
-
-    offset = start - num_draws_before_window
-    return [draw for _, draw in schedule[offset : offset + count]]
+def _share_of(segment: Segment, name: str) -> SourceShare:
+    return next(source for source in segment.sources if source.name == name)
