@@ -28,14 +28,14 @@ class ThroughputMonitor(Callback):
         schedule: Schedule,
         flops_per_token: Callable[[int], int],
         peak_flops: float | None,
-        sequences_per_epoch: int,
+        epochs_at: Callable[[int], float],
         device: torch.device,
     ) -> None:
         self.status = status
         self.schedule = schedule
         self.flops_per_token = functools.cache(flops_per_token)  # by sequence length
         self.peak_flops = peak_flops
-        self.sequences_per_epoch = sequences_per_epoch
+        self.epochs_at = epochs_at  # by position in the data stream
         self.device = device
         self.tokens_seen: Counter[str] = Counter()  # by metric name: `tokens`, and one for each source
 
@@ -52,7 +52,7 @@ class ThroughputMonitor(Callback):
             metrics["throughput/mfu"] = tokens_per_sec * self.flops_per_token(stage.seq_len) / self.peak_flops
         metrics |= self._memory_metrics()
         _, stream_position = state.batch["span"]
-        metrics["epoch"] = stream_position / self.sequences_per_epoch
+        metrics["epoch"] = self.epochs_at(stream_position)
         metrics |= self.tokens_seen
         logger.log_metrics(metrics)
 

@@ -1,7 +1,7 @@
 """The work of `dalsegno eval`. Each rank loads the whole model and scores its share of the data."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -11,9 +11,12 @@ from llm.batch import Batch
 from llm.config.data import DataConfig, PrepareConfig
 from llm.config.parallel import ParallelConfig
 from llm.config.tasks import TaskConfig
-from llm.data.dataset import Split
 from llm.data.prepare.pipeline import usable_cores
 from llm.data.prepare.sources import Sources, find_sources
+from llm.data.stream.collator import Collator
+from llm.data.stream.loader import BatchPipeline, ValidationLoader
+from llm.data.stream.shards import ShardReader
+from llm.data.stream.source import Source
 from llm.errors import UserError
 from llm.eval.items import Item, read_items
 from llm.eval.job import EvalJob
@@ -23,9 +26,7 @@ from llm.eval.totals import LossTotals, batch_totals
 from llm.objectives.base import Objective
 from llm.objectives.build import build_scoring_objective
 from llm.parallel.mesh import ParallelDims, init_distributed
-
-if TYPE_CHECKING:
-    from llm.data.stream.sequences import SequenceDataset
+from llm.schedule import Stage
 
 T = TypeVar("T")
 
@@ -88,10 +89,6 @@ def _evaluate_dataset(
     batch_tokens: int,
 ) -> dict[str, Any]:
     """Return the loss on a prepared dataset's validation split, or on all of it if it has none, or on raw files."""
-    # These import Streaming, which takes seconds and is not needed for a task.
-    from llm.data.stream.collator import Collator
-    from llm.data.stream.loader import BatchPipeline, ValidationLoader
-
     net = model.net
     if seq_len and seq_len > net.max_seq_len:
         raise UserError(f"--seq-len is {seq_len}, and the model takes {net.max_seq_len} tokens.")
@@ -99,35 +96,35 @@ def _evaluate_dataset(
     config = DataConfig(path=path, prepare=prepare_config, **model.description.masks)
     sources = _local_result(parallel_dims, lambda: _open_sources(config, seq_len or net.max_seq_len, model))
     (split,) = (sources.validation or sources.train).values()
-    dataset, seq_len = _open_dataset(split, seq_len, net.max_seq_len, config.random_window)
+    reader = ShardReader([split], None, 0.0)
+    source = Source(split, reader, config)
+    seq_len = _choose_seq_len(source, seq_len, net.max_seq_len)
+    num_sequences = source.num_sequences(seq_len)
     if limit:
-        dataset.num_sequences = min(dataset.num_sequences, limit)
+        num_sequences = min(num_sequences, limit)
 
     objective = build_scoring_objective(model.objective, net.config)
     collate = Collator(config, seq_len, net.config.vocab_size or 0, *sources.document_delimiters())
     # This does not depend on the number of ranks, so a microbatch has the same sequences on any number.
-    microbatch_size = min(max(batch_tokens // seq_len, 1), dataset.num_sequences)
+    microbatch_size = min(max(batch_tokens // seq_len, 1), num_sequences)
     global_batch_size = microbatch_size * parallel_dims.dp_size
     pipeline = BatchPipeline(
         config,
-        collate,
+        {seq_len: collate},
+        reader,
         objective.prepare,
         parallel_dims.dp_rank,
         parallel_dims.dp_size,
         parallel_dims.device,
     )
 
-    totals = _local_result(
-        parallel_dims,
-        lambda: _sum_losses(
-            model, objective, ValidationLoader(dataset, pipeline, global_batch_size), parallel_dims.device
-        ),
-    )
+    loader = ValidationLoader(source, pipeline, Stage(global_batch_size, seq_len, {}), max_sequences=num_sequences)
+    totals = _local_result(parallel_dims, lambda: _sum_losses(model, objective, loader, parallel_dims.device))
     metrics = LossTotals(*parallel_dims.dp_sum(totals.tolist())).metrics()
     if not metrics:
         raise UserError(f"{split.store.url} has no token to score.")
     location = split.store.url if sources.validation else path
-    return {"data": location, "rows": dataset.num_sequences, "seq_len": seq_len, **metrics}
+    return {"data": location, "rows": num_sequences, "seq_len": seq_len, **metrics}
 
 
 def _open_sources(config: DataConfig, seq_len: int, model: LoadedModel) -> Sources:
@@ -141,24 +138,17 @@ def _open_sources(config: DataConfig, seq_len: int, model: LoadedModel) -> Sourc
     return sources
 
 
-def _open_dataset(
-    split: Split, seq_len: int | None, max_seq_len: int, random_window: bool
-) -> tuple["SequenceDataset", int]:
-    """Return the split's sequences and their length: `seq_len`, or by default the stored one up to `max_seq_len`."""
-    from llm.data.stream.sequences import SequenceDataset
-    from llm.data.stream.shards import ShardReader
-
-    reader = ShardReader([split], None, 0.0)
-    stored_len = (split.description or {}).get("seq_len")
-    if not stored_len:  # another tool's shards do not record it
-        stored_len = len(reader.row(split, 0)[0])
+def _choose_seq_len(source: Source, seq_len: int | None, max_seq_len: int) -> int:
+    """Return `seq_len`, or by default the stored length up to `max_seq_len`. A longer one joins stored rows."""
+    stored_len = source.row_length
     seq_len = seq_len or min(stored_len, max_seq_len)
-    if stored_len % seq_len != 0 and not random_window:
+    if seq_len < stored_len and stored_len % seq_len != 0 and not source.config.random_window:
         raise UserError(
-            f"{split.store.url} has sequences of {stored_len} tokens, which do not split into sequences of {seq_len}. "
-            f"Give a --seq-len that divides {stored_len}, or prepare the data with --seq-len {seq_len}."
+            f"{source.split.store.url} has sequences of {stored_len} tokens, which do not split into sequences of "
+            f"{seq_len}. Give a --seq-len that divides {stored_len}, or prepare the data with --seq-len {seq_len}."
         )
-    return SequenceDataset(split, reader, seq_len, random_window), seq_len
+    source.check_length(seq_len)
+    return seq_len
 
 
 @torch.no_grad()

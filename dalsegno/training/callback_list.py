@@ -106,7 +106,7 @@ def _per_step_callbacks(setup: Setup, train_state: TrainState, status: StepStatu
         setup.schedule,
         model.net.flops_per_token,
         setup.peak_flops,
-        setup.data.train.sequences_per_epoch,
+        setup.data.train.plan.epochs_at,
         parallel_dims.device,
     )
     return [*callbacks, timer, throughput]

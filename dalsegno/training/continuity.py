@@ -57,9 +57,8 @@ def check_resume(setup: Setup, checkpoint: Checkpoint) -> list[str]:
         fixed_keys.add("optimizer.betas")  # its averaged weights are computed from beta1
     fixed_keys.update(_changed_classes(state["config"], config))
     refused += [text for key, text in changes.items() if key in fixed_keys]
-    if state["data"] != setup.data.identity():
-        data_key = "data.path" if config.data.path else "data.sources"
-        refused.append(f"{data_key}: other content, names or weights")
+    data_key = "data.path" if config.data.path else "data.sources"
+    refused += [f"{data_key}: {problem}" for problem in setup.data.refusals(state)]
 
     url = checkpoint.store.url
     heading = f"The checkpoint of step {checkpoint.id.step} in {url} does not fit this run:"

@@ -1,30 +1,43 @@
 """Open a run's data, and build its training and validation loaders."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from llm.checkpoint.streams import RecordedSkips, StreamRecord
 from llm.config.data import DataConfig
 from llm.config.model import ModelConfig
 from llm.data.prepare.sources import Sources, find_sources
 from llm.data.stream.collator import Collator
 from llm.data.stream.loader import BatchPipeline, TrainLoader, ValidationLoader
-from llm.data.stream.sequences import SequenceDataset
+from llm.data.stream.past import changed_sources, continue_plan, describe_rereads, trained_sources
 from llm.data.stream.shards import ShardReader
+from llm.data.stream.source import Source, first_seq_lens
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.objectives.base import Objective
 from llm.parallel.mesh import ParallelDims
 from llm.parallel.ranks import Ranks
-from llm.schedule import Schedule
+from llm.schedule import Schedule, Stage
 from llm.stores import retry
+
+log = logging.getLogger("dalsegno")
 
 
 class Datasets(NamedTuple):
-    """The sequences of each training source and of each validation set, by name."""
+    """The training sources and the validation sets by name. They share one reader, and so one `cache_limit`."""
 
-    train: dict[str, SequenceDataset]
-    validation: dict[str, SequenceDataset]
+    train: dict[str, Source]
+    validation: dict[str, Source]
+    reader: ShardReader
+
+    def joined_examples(self, stages: Sequence[Stage]) -> list[str]:
+        """The names of those whose rows some stage joins with a boundary, across which no token may see."""
+        joined = [name for stage in stages for name in stage.mixture if self.train[name].joins_examples(stage.seq_len)]
+        longest = max(stage.seq_len for stage in stages)
+        joined += [name for name, source in self.validation.items() if source.joins_examples(longest)]
+        return list(dict.fromkeys(joined))
 
 
 @dataclass(frozen=True)
@@ -35,15 +48,41 @@ class Data:
     train: TrainLoader
     validation: dict[str, ValidationLoader]
 
-    def identity(self) -> dict[str, Any]:
-        """Each source's fingerprint and weight. A resumed run needs the same, or it would see other batches."""
-        weights = self.train.schedule.at(0).weights
-        return {name: [source.split.fingerprint, weights[name]] for name, source in self.train.sources.items()}
+    def refusals(self, state: dict[str, Any]) -> list[str]:
+        """Say how the sources differ from those that a checkpoint was trained on. Growth is no difference."""
+        return changed_sources(state, self.train.sources)
+
+    def describe_rereads(self, state: dict[str, Any]) -> list[str]:
+        """For a run at step 0: a sentence for each source with rows that this checkpoint was trained on already."""
+        return describe_rereads(state, self.train.sources, self.train.plan, self.train.schedule.total_steps)
+
+    def restore(self, state: dict[str, Any] | None, recorded: Sequence[RecordedSkips]) -> None:
+        """Put the training loader where a checkpoint left it, or at step 0, and plan the stream from there on."""
+        loader = self.train
+        skips = [skip for each in recorded for skip in each.skips]
+        release_1_ranges = [positions for each in recorded for positions in each.release_1_ranges]
+        plan = continue_plan(state, loader.schedule.stages, loader.sources, skips, release_1_ranges)
+        if state is None:
+            loader.seek(plan, step=0, position=0)
+            return
+        loader.seek(plan, state["step"], state["position"])
+        for trained in trained_sources(state):
+            split = loader.sources[trained.name].split
+            num_new_rows = int(split.shard_rows[trained.num_shards or split.num_shards :].sum())
+            if num_new_rows:
+                log.info(
+                    f"The source {trained.name} has grown by {num_new_rows:,} rows. They are taken up after step "
+                    f"{state['step']}, before any row is read again."
+                )
+
+    def stream_record(self) -> StreamRecord:
+        locations = {name: source.split.store.url for name, source in self.train.sources.items()}
+        return StreamRecord(self.train.plan, locations)
 
 
 def open_sources(
     config: DataConfig,
-    seq_len: int,
+    stages: Sequence[Stage],
     model_tokenizer: Callable[[], Tokenizer] | None,
     store_timeout: float,
     ranks: Ranks,
@@ -52,11 +91,13 @@ def open_sources(
 
     `model_tokenizer` loads the tokenizer of the model that the run starts from, if there is one.
     """
+    seq_len = stages[0].seq_len
+    raw_seq_lens = first_seq_lens(stages)
     sources: Sources | None = None
 
     def find_on_this_rank() -> list[str]:
         nonlocal sources  # not returned, because results are sent to every rank
-        sources = retry(lambda: find_sources(config, seq_len, model_tokenizer), store_timeout)
+        sources = retry(lambda: find_sources(config, seq_len, model_tokenizer, raw_seq_lens), store_timeout)
         return [split.fingerprint for split in (*sources.train.values(), *sources.validation.values())]
 
     fingerprints_by_rank = ranks.on_every_rank(find_on_this_rank)
@@ -78,16 +119,24 @@ def with_vocab_size(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
     return config.model_copy(update={"vocab_size": vocab_size})
 
 
-def open_datasets(config: DataConfig, sources: Sources, seq_len: int, store_timeout: float, ranks: Ranks) -> Datasets:
-    """All of them share one shard reader, and so one `cache_limit`."""
+def open_datasets(config: DataConfig, sources: Sources, stages: Sequence[Stage], store_timeout: float) -> Datasets:
+    """Refuses a source that cannot give the length of a stage that reads it."""
     splits = [*sources.train.values(), *sources.validation.values()]
     reader = ShardReader(splits, config.cache_limit, store_timeout)
-    datasets = Datasets(train={}, validation={})
-    for name, split in sources.train.items():
-        datasets.train[name] = SequenceDataset(split, reader, seq_len, config.random_window)
-    for name, split in sources.validation.items():
-        datasets.validation[name] = SequenceDataset(split, reader, seq_len, config.random_window)
-    return datasets
+    train = {name: Source(split, reader, config) for name, split in sources.train.items()}
+    validation = {name: Source(split, reader, config) for name, split in sources.validation.items()}
+
+    for stage in stages:
+        for name in stage.mixture:
+            train[name].check_length(stage.seq_len, stage.name if len(stages) > 1 else None)
+    shortest = min(stage.seq_len for stage in stages)
+    for name, source in validation.items():
+        if source.cuts_examples(shortest):
+            log.warning(
+                f"The validation set {name} has examples of up to {source.row_length} tokens. They are cut while "
+                "max_seq_len is less, so its loss then is not that of whole examples."
+            )
+    return Datasets(train, validation, reader)
 
 
 def build_loaders(
@@ -102,14 +151,20 @@ def build_loaders(
     seed: int,
     max_validation_batches: int,
 ) -> Data:
-    """Validation batches have the shape of the first training batch."""
-    stage = schedule.at(0)
-    collate = Collator(config, stage.seq_len, vocab_size, *sources.document_delimiters())
+    """The loaders stand at step 0, in the first stage."""
+    delimiters = sources.document_delimiters()
+    collators = {stage.seq_len: Collator(config, stage.seq_len, vocab_size, *delimiters) for stage in schedule.stages}
     pipeline = BatchPipeline(
-        config, collate, objective.prepare, parallel_dims.dp_rank, parallel_dims.dp_size, parallel_dims.device
+        config,
+        collators,
+        datasets.reader,
+        objective.prepare,
+        parallel_dims.dp_rank,
+        parallel_dims.dp_size,
+        parallel_dims.device,
     )
     validation = {
-        name: ValidationLoader(dataset, pipeline, stage.global_batch_size, max_validation_batches)
-        for name, dataset in datasets.validation.items()
+        name: ValidationLoader(source, pipeline, schedule.at(0), max_validation_batches)
+        for name, source in datasets.validation.items()
     }
     return Data(sources.tokenizer, TrainLoader(datasets.train, pipeline, schedule, seed), validation)

@@ -77,14 +77,14 @@ class Progress:
             "stages": stage_records(self.setup.schedule),
             "learning_rate": curve_record(self.setup.lr_curve, int(timestamp.batch)),
             "config": redact(self.setup.config.model_dump(mode="json")),
-            "data": data.identity(),
+            "stream": data.train.plan.to_json(),
             "tokenizer": data.tokenizer.describe(),
         }
 
     def _restore_timestamp(self, stored: dict[str, Any]) -> Timestamp:
         """The counts within the epoch follow from the loader's position, so they are not stored."""
         loader = self.setup.data.train
-        sample_in_epoch = loader.position % loader.sequences_per_epoch
+        sample_in_epoch = loader.sequences_in_epoch
         global_batch_size = self.setup.schedule.at(stored["batch"]).global_batch_size
         return Timestamp(
             batch=stored["batch"],

@@ -19,7 +19,7 @@ from dalsegno.training.microbatch import MicrobatchSizer
 from dalsegno.training.stage_history import passed_stage_lengths
 from llm.compat.torch import raise_recompile_limit
 from llm.config.base import seconds
-from llm.data.stream.loader import measure_steps
+from llm.data.stream.source import measure_steps
 from llm.data.tokenizer import Tokenizer
 from llm.kernels.choice import Kernels
 from llm.kernels.float8 import use_float8
@@ -117,12 +117,12 @@ def build_setup(config: RunConfig) -> Setup:
     def load_path_tokenizer() -> Tokenizer:
         return read_starting_model(config.save_folder, config.load_path or "", lambda stored: stored.tokenizer())
 
-    stage = config.first_stage
+    stages = config.resolved_stages
     store_timeout = seconds(config.store_timeout)
     model_tokenizer = load_path_tokenizer if config.load_path else None
-    sources = open_sources(config.data, stage.seq_len, model_tokenizer, store_timeout, ranks)
+    sources = open_sources(config.data, stages, model_tokenizer, store_timeout, ranks)
     config = config.model_copy(update={"model": with_vocab_size(config.model, sources.tokenizer)})
-    datasets = open_datasets(config.data, sources, stage.seq_len, store_timeout, ranks)
+    datasets = open_datasets(config.data, sources, stages, store_timeout)
 
     step_sizes = [measure_steps(datasets.train, stage) for stage in config.resolved_stages]
     start_step, passed_lengths = ranks.on_rank_zero(lambda: _read_progress(config))

@@ -4,7 +4,7 @@ import dataclasses
 import glob
 import logging
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -58,24 +58,28 @@ class Sources:
 
 
 def find_sources(
-    config: DataConfig, seq_len: int, load_model_tokenizer: Callable[[], Tokenizer] | None = None
+    config: DataConfig,
+    seq_len: int,
+    load_model_tokenizer: Callable[[], Tokenizer] | None = None,
+    seq_len_by_source: Mapping[str, int] | None = None,
 ) -> Sources:
-    """Open each source, preparing raw files into the cache first.
+    """Open each source, preparing raw files into the cache first, in rows of `seq_len` unless the source has its own.
 
     `load_model_tokenizer` gives the tokenizer of existing weights. It is called only if the data names none.
     """
-    opener = _SourceOpener(config, seq_len, load_model_tokenizer)
+    opener = _SourceOpener(config, load_model_tokenizer)
     train = {}
     validation = {}
     for name, source in config.named_sources.items():
-        dataset = opener.open(source.path, source.prepare or config.prepare)
+        source_seq_len = (seq_len_by_source or {}).get(name, seq_len)
+        dataset = opener.open(source.path, source.prepare or config.prepare, source_seq_len)
         train[name] = dataset.train
         _report_left_out(source.path, dataset.train)
         if dataset.val is not None and config.validation is None:
             validation[name] = dataset.val
     for name, path in (config.validation or {}).items():
         # A raw validation set is not split again: all of it lands in `train`.
-        dataset = opener.open(path, config.prepare.model_copy(update={"val_fraction": 0.0}))
+        dataset = opener.open(path, config.prepare.model_copy(update={"val_fraction": 0.0}), seq_len)
         validation[name] = dataset.val or dataset.train
         _report_left_out(path, dataset.train)
 
@@ -122,9 +126,8 @@ class _NamedTokenizer(NamedTuple):
 class _SourceOpener:
     """Opens sources and collects their tokenizers. Raw files take the first of those, unless they name another."""
 
-    def __init__(self, config: DataConfig, seq_len: int, load_model_tokenizer: Callable[[], Tokenizer] | None) -> None:
+    def __init__(self, config: DataConfig, load_model_tokenizer: Callable[[], Tokenizer] | None) -> None:
         self._config = config
-        self._seq_len = seq_len
         self._load_model_tokenizer = load_model_tokenizer
 
         paths = [source.path for source in config.named_sources.values()]
@@ -141,7 +144,7 @@ class _SourceOpener:
         for path, dataset in self._prepared.items():
             self._collect_tokenizer(path, dataset)
 
-    def open(self, path: str, settings: PrepareConfig) -> PreparedDataset:
+    def open(self, path: str, settings: PrepareConfig, seq_len: int) -> PreparedDataset:
         """Return the data set at `path`, or the one that `settings` make of the raw files there."""
         if path in self._prepared:
             return self._prepared[path]
@@ -149,9 +152,9 @@ class _SourceOpener:
         if settings.tokenizer is None or settings.tokenizer.startswith("train:"):
             tokenizer = self._first_tokenizer()
         try:
-            dataset = _prepare_into_cache(PrepareJob([path], self._seq_len, settings, tokenizer=tokenizer))
+            dataset = _prepare_into_cache(PrepareJob([path], seq_len, settings, tokenizer=tokenizer))
         except InputNotFound:
-            raise UserError(missing_data_message(path, self._config, settings, self._seq_len)) from None
+            raise UserError(missing_data_message(path, self._config, settings, seq_len)) from None
         self._collect_tokenizer(path, dataset)
         return dataset
 

@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, cast
@@ -14,6 +14,7 @@ import torch
 
 from llm.batch import Batch
 from llm.config.data import DataConfig
+from llm.data.dataset import Split
 from llm.data.stream.collator import Collator
 from llm.data.stream.order import Stream
 from llm.data.stream.plan import StreamPlan
@@ -36,7 +37,7 @@ class BatchPipeline:
     """The steps that one rank's loaders share: take the rank's share, collate, prepare, pin, and prefetch."""
 
     config: DataConfig
-    collator_for: Callable[[int], Collator]  # by sequence length
+    collators: Mapping[int, Collator]  # by sequence length
     reader: ShardReader
     prepare_batch: Callable[[Batch], Batch]  # the objective's, which adds the targets
     data_parallel_rank: int
@@ -105,33 +106,32 @@ class _LookAhead:
         self._lock = threading.Lock()
         self._sequences: dict[int, list[_LocalSequence]] = {}  # by step
         self._rows: dict[int, dict[str, list[int]]] = {}  # by step, then by source
-        self._steps_without_fetch = range(0)
+        self._next_fetch = 0  # the step at which the window moves on
 
     def sequences_at(self, step: int) -> list[_LocalSequence]:
         with self._lock:
-            if step not in self._steps_without_fetch:
+            if step >= self._next_fetch or step not in self._sequences:
                 self._fetch_from(step)
             return self._sequences[step]
 
     def _fetch_from(self, step: int) -> None:
         first_step = max(step - self.pipeline.config.num_workers + 1, 0)  # other threads may be at earlier steps
-        next_fetch = step + _STEPS_BETWEEN_FETCHES
-        window = range(first_step, max(min(next_fetch + LOOK_AHEAD_STEPS, self.total_steps), step + 1))
+        self._next_fetch = step + _STEPS_BETWEEN_FETCHES
+        window = range(first_step, max(min(self._next_fetch + LOOK_AHEAD_STEPS, self.total_steps), step + 1))
         self._sequences = {each: sequences for each, sequences in self._sequences.items() if each in window}
         self._rows = {each: rows for each, rows in self._rows.items() if each in window}
         for each in range(step, window.stop):
             if each not in self._sequences:
                 self._add(each)
-        self._steps_without_fetch = range(min(self._sequences), min(next_fetch, window.stop))
 
         # Two sources may be the same split, and a call replaces the one before it for that split.
         sources = self.stream.sources
-        rows_by_url: dict[str, list[int]] = {source.split.store.url: [] for source in sources.values()}
+        rows_by_split: dict[Split, list[int]] = {source.split: [] for source in sources.values()}
         for each in sorted(self._rows):
             for name, rows in self._rows[each].items():
-                rows_by_url[sources[name].split.store.url] += rows
-        for source in sources.values():
-            self.pipeline.reader.fetch_ahead(source.split, rows_by_url[source.split.store.url])
+                rows_by_split[sources[name].split] += rows
+        for split, rows in rows_by_split.items():
+            self.pipeline.reader.fetch_ahead(split, rows)
 
     def _add(self, step: int) -> None:
         slots = self.pipeline.local_share(self.stream.batch(*self.plan.span_at(step)))
@@ -158,6 +158,12 @@ class TrainLoader:
     @property
     def epoch(self) -> int:
         return int(self.plan.epochs_at(self.position))
+
+    @property
+    def sequences_in_epoch(self) -> int:
+        """How far into the current epoch the position is."""
+        sequences_per_epoch = self._look_ahead.stream.segment_at(self.position).sequences_per_epoch
+        return round(self.plan.epochs_at(self.position) % 1 * sequences_per_epoch)
 
     def seek(self, plan: StreamPlan, step: int, position: int) -> None:
         """Continue with this plan after `step` steps, the last of which ended at `position`."""
@@ -199,7 +205,7 @@ class TrainLoader:
         samples = [self.sources[name].read(spans, seq_len, window_fraction) for _, name, spans in sequences]
         positions = [sequence.position for sequence in sequences]
         urls = [self.sources[sequence.source_name].split.store.url for sequence in sequences]
-        batch = self.pipeline.collator_for(seq_len)(samples, positions, urls)
+        batch = self.pipeline.collators[seq_len](samples, positions, urls)
 
         for name in self.sources:
             batch["counts"][f"tokens/{name}"] = 0
@@ -215,10 +221,18 @@ class TrainLoader:
 class ValidationLoader:
     """Validation batches: each token once, in stored order. The last batch is filled up with empty sequences."""
 
-    def __init__(self, source: Source, pipeline: BatchPipeline, stage: Stage, max_batches: int = -1) -> None:
+    def __init__(
+        self,
+        source: Source,
+        pipeline: BatchPipeline,
+        stage: Stage,
+        max_batches: int = -1,
+        max_sequences: int | None = None,
+    ) -> None:
         self.source = source
         self.pipeline = pipeline
         self.max_batches = max_batches
+        self.max_sequences = max_sequences
         self.set_stage(stage)
 
     def set_stage(self, stage: Stage) -> None:
@@ -226,6 +240,8 @@ class ValidationLoader:
         self.seq_len = stage.seq_len
         self.global_batch_size = stage.global_batch_size
         self.num_sequences = self.source.num_sequences(stage.seq_len)
+        if self.max_sequences is not None:
+            self.num_sequences = min(self.num_sequences, self.max_sequences)
         self._batch_starts = range(0, self.num_sequences, stage.global_batch_size)
         if self.max_batches != -1:  # Composer's way to say "all"
             self._batch_starts = self._batch_starts[: self.max_batches]
@@ -264,7 +280,7 @@ class ValidationLoader:
         if batch_index == len(self) - 1:
             self.pipeline.reader.fetch_ahead(self.source.split, [])  # so that its shards may be evicted
         urls = [self.source.split.store.url] * len(samples)
-        batch = self.pipeline.collator_for(self.seq_len)(samples, list(spans_by_index), urls)
+        batch = self.pipeline.collators[self.seq_len](samples, list(spans_by_index), urls)
         batch["validation"] = True
         batch = self.pipeline.prepare_and_pin(batch)
         # An objective divides its loss by `totals`, which in training are the counts summed over all ranks.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from llm.data.stream.order import draws_by_source
 from llm.data.stream.plan import Segment, Skip, SourceShare, StreamPlan, segment_lengths
-from llm.data.stream.planner import plan_stream
+from llm.data.stream.planner import EMPTY_PLAN, plan_stream
 from llm.data.stream.source import Source, sequences_per_epoch
 from llm.schedule import Stage
 
@@ -86,6 +86,25 @@ def describe_rereads(state: State, sources: Mapping[str, Source], plan: StreamPl
 def _rows_in(draws: Sequence[tuple[int, int]], source: Source) -> int:
     num_addresses = sum(count * source.addresses_per_sequence(seq_len) for seq_len, count in draws)
     return min(-(-num_addresses // source.row_length), source.split.rows)
+
+
+def continue_plan(
+    state: State | None,
+    stages: Sequence[Stage],
+    sources: Mapping[str, Source],
+    skips: Sequence[Skip],
+    release_1_ranges: Sequence[tuple[int, int]],
+) -> StreamPlan:
+    """Plan the stream from a checkpoint on, or without one from step 0."""
+    past = EMPTY_PLAN
+    if state is not None:
+        past = stored_plan(state, sources, release_1_ranges)
+    elif release_1_ranges:
+        past = release_1_plan(stages[0], sources, release_1_ranges)
+    release_1_skips = [Skip(start, end, past.segments[:1]) for start, end in release_1_ranges]
+    step = state["step"] if state else 0
+    position = state["position"] if state else 0
+    return plan_stream(past, step, position, stages, sources, [*release_1_skips, *skips])
 
 
 def stored_plan(state: State, sources: Mapping[str, Source], skipped_ranges: Sequence[tuple[int, int]]) -> StreamPlan:

@@ -109,6 +109,10 @@ class StreamPlan:
             epochs += length / segment.sequences_per_epoch
         return epochs
 
+    def skip(self, start: int, end: int) -> Skip:
+        """The skip that rules out what stands at these positions now."""
+        return Skip(start, end, tuple(segment for segment in self.segments if segment.position < end))
+
     def to_json(self) -> dict[str, Any]:
         return {"version": PLAN_VERSION, **_ADAPTER.dump_python(self, mode="json")}
 

@@ -127,6 +127,11 @@ def _join(samples: Sequence[Sample], mark_boundaries: bool) -> Sample:
     return samples[0] if len(samples) == 1 else join_samples(samples, mark_boundaries)
 
 
+def first_seq_lens(stages: Sequence[Stage]) -> dict[str, int]:
+    """The sequence length of the first stage that reads each source. Raw files are prepared in rows of that length."""
+    return {name: stage.seq_len for stage in reversed(stages) for name in stage.mixture}
+
+
 def sequence_shares(sources: Mapping[str, Source], stage: Stage) -> dict[str, Fraction]:
     """Return the exact share of the sequences for each source that the stage reads, sorted by name.
 
