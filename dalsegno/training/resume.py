@@ -17,9 +17,11 @@ from llm.checkpoint.manifest import Manifest
 from llm.checkpoint.reader import Checkpoint, load_newest_intact
 from llm.checkpoint.state import load_averages
 from llm.checkpoint.stored import CheckpointModel, StoredModel
+from llm.checkpoint.streams import RecordedSkips, read_inherited_skips, read_skips
 from llm.errors import Corrupt, UserError
 from llm.locate import read_stored_model
 from llm.parallel.parallelize import init_weights
+from llm.stores import retry
 
 log = logging.getLogger("dalsegno")
 
@@ -36,11 +38,6 @@ class StartingPoint:
     @property
     def step(self) -> int:
         return self.state["step"] if self.state else 0
-
-    @property
-    def position(self) -> int:
-        """In the stream of training sequences."""
-        return self.state["position"] if self.state else 0
 
 
 def check_launch(setup: Setup, folder: RunFolder) -> None:
@@ -69,6 +66,19 @@ def restore(setup: Setup, folder: RunFolder, train_state: TrainState) -> Startin
     for buffer in net.buffers():
         dist.broadcast(buffer, src=0)  # spectral filters come from an eigensolver, which machines may round differently
     return StartingPoint()
+
+
+def restore_stream(setup: Setup, folder: RunFolder, start: StartingPoint) -> None:
+    """Put the training loader at the starting point, and keep out the batches that rollbacks have ruled out."""
+
+    def read() -> list[RecordedSkips]:
+        recorded = [read_skips(folder.store, folder.rollbacks)]
+        if setup.config.load_path and start.state is not None and not start.saved:
+            recorded.insert(0, read_inherited_skips(setup.config.load_path, setup.schedule.total_steps))
+        return recorded
+
+    recorded = folder.ranks.on_rank_zero(lambda: retry(read, folder.store_timeout))
+    setup.data.restore(start.state, recorded)
 
 
 def _usable_checkpoints(folder: RunFolder) -> list[Checkpoint]:
@@ -120,6 +130,8 @@ class _StateLoader:
                 log.info(f"Starting from step {checkpoint.id.step} of {config.load_path}.")
                 return StartingPoint(checkpoint.state, metrics)
             self._download_to_staging(checkpoint)
+            for sentence in ranks.on_rank_zero(lambda: self.setup.data.describe_rereads(checkpoint.state)):
+                log.warning(sentence)
         changes = ranks.on_rank_zero(lambda: check_warm_start(self.setup, stored))
         ranks.on_every_rank(lambda: load_weights(self.train_state.model.net, stored))
         with_changes = "".join(f", with {change}" for change in changes)

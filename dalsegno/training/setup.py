@@ -76,6 +76,8 @@ class Setup:
         stage = self.schedule.stages[index]
         net.set_context(self.config.for_stage(stage).model, stage.seq_len)
         net.kernels = self.kernels[index]
+        for loader in self.data.validation.values():
+            loader.set_stage(stage)
 
     def stage_table(self) -> dict[str, Any]:
         """The stages, with the tokens and passes of each source."""

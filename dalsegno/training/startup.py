@@ -16,13 +16,14 @@ from dalsegno.training.callback_state import CallbackStates
 from dalsegno.training.extensions import UserHooks, build_user_hooks
 from dalsegno.training.loggers import build_loggers
 from dalsegno.training.progress import Progress
-from dalsegno.training.resume import StartingPoint, check_launch, restore
+from dalsegno.training.resume import StartingPoint, check_launch, restore, restore_stream
 from dalsegno.training.setup import Setup
 from dalsegno.training.train_state import TrainState, build_train_state, rebuild_custom_optimizer
 from dalsegno.training.trainer import build_composer_trainer, build_evaluators, build_lr_scheduler
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.retention import CheckpointHistory, Retention
 from llm.checkpoint.saver import Saver
+from llm.checkpoint.streams import STREAM_FILE
 from llm.config.base import seconds
 from llm.errors import Corrupt, Unavailable
 from llm.stores.credentials import redact
@@ -88,7 +89,7 @@ def start_attempt(
 def _launch_files(setup: Setup) -> dict[str, bytes]:
     """The files that describe the newest launch, by their names in the run folder."""
     config_yaml = yaml.safe_dump(redact(setup.config.model_dump(mode="json")), sort_keys=False)
-    return {"config.yaml": config_yaml.encode()}
+    return {STREAM_FILE: setup.data.stream_record().to_bytes(), "config.yaml": config_yaml.encode()}
 
 
 def _prepare_from_newest(
@@ -137,8 +138,7 @@ def _prepare_attempt(
     else:
         setup = setup.resumed_from(start.state, is_branch=not start.saved)
     setup.enter_stage(train_state.model.net, setup.schedule.index_at(start.step - 1))
-    skipped_ranges = [rollback.skip for rollback in folder.rollbacks]
-    setup.data.train.seek(start.step, start.position, skipped_ranges)
+    restore_stream(setup, folder, start)
 
     # 4. Build the callbacks and the Trainer, and restore their state.
     return _build_attempt(setup, folder, train_state, start, hooks)

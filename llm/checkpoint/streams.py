@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from llm.checkpoint.records import Rollback, read_rollbacks
+from llm.checkpoint.records import Rollback, config_folder, read_rollbacks
 from llm.data.stream.plan import Skip, StreamPlan
 from llm.stores import Store, open_store
 from llm.stores.credentials import redact
@@ -23,13 +23,9 @@ class StreamRecord(NamedTuple):
         return json.dumps(self.plan.to_json() | {"locations": redact(dict(self.locations))}).encode()
 
 
-def stream_key(attempt: int) -> str:
-    return f"configs/{attempt:05}/{STREAM_FILE}"
-
-
 def read_stream_record(store: Store, attempt: int) -> StreamRecord | None:
     """Returns None for an attempt of release 1, and for one that was ended before its first step."""
-    record = store.read_json(stream_key(attempt))
+    record = store.read_json(f"{config_folder(attempt)}/{STREAM_FILE}")
     if record is None:
         return None
     return StreamRecord(StreamPlan.from_json(record), record.get("locations", {}))

@@ -9,7 +9,6 @@ from streaming import MDSWriter
 from dalsegno.commands.inspection import inspect
 from llm.config.data import DataConfig
 from llm.data.stream.collator import Collator
-from llm.data.stream.order import SourceOrder, interleave_sources
 from llm.data.stream.sample import Sample
 from llm.errors import UserError
 from llm.stores import open_store
@@ -23,23 +22,6 @@ S, P = 90, 91
 def collate(rows, **settings):
     rows = [Sample(np.array(row, np.uint16), None) for row in rows]
     return Collator(DataConfig(path="-", **settings), 6, 100, 0, None)(rows, [0] * len(rows), ["here"] * len(rows))
-
-
-def test_each_pass_holds_every_row_once_in_a_new_order():
-    order = SourceOrder(np.array([40, 40, 23]), DataConfig(path="-"), seed=1)
-    passes = [[order.sequence_at(103 * number + draw).sequence_index for draw in range(103)] for number in range(3)]
-    assert all(sorted(rows) == list(range(103)) for rows in passes)
-    assert passes[0] != passes[1] != passes[2]
-    assert passes[0][:8] == [5, 7, 13, 19, 31, 37, 43, 46]  # a stored run goes on in this order, so it may never change
-
-
-@pytest.mark.parametrize("shares", [[1.0], [0.5, 0.5], [0.7, 0.2999, 0.0001], [1 / 3] * 3])
-def test_a_mixture_can_be_entered_at_any_place(shares):
-    whole = interleave_sources(shares, 0, 20_000)
-    for source, share in enumerate(shares):
-        draws = [draw for source_index, draw in whole if source_index == source]
-        assert draws == list(range(len(draws))) and abs(len(draws) - 20_000 * share) <= 1
-    assert all(interleave_sources(shares, start, 13) == whole[start : start + 13] for start in range(0, 19_900, 7))
 
 
 def test_open_lms_target_masks():

@@ -276,7 +276,9 @@ class ValidationLoader:
         if batch_index % _STEPS_BETWEEN_FETCHES == 0:
             self._fetch_from(batch_index)
         spans_by_index = self._local_spans(batch_index)
-        samples = [self.source.read(spans, self.seq_len) if spans else _EMPTY_SAMPLE for spans in spans_by_index.values()]
+        samples = [
+            self.source.read(spans, self.seq_len) if spans else _EMPTY_SAMPLE for spans in spans_by_index.values()
+        ]
         if batch_index == len(self) - 1:
             self.pipeline.reader.fetch_ahead(self.source.split, [])  # so that its shards may be evicted
         urls = [self.source.split.store.url] * len(samples)
