@@ -85,6 +85,8 @@ class SourceConfig(Section):
     """
     prepare: PrepareConfig | None = None
     """For a raw source, the settings that differ from `data.prepare`."""
+    made_from: str | None = None
+    """In place of `data.made_from`, for this source."""
 
 
 class DataConfig(Section):

@@ -60,11 +60,39 @@ def _cuts(config, ranks, folder):
         "data.shuffle=false",  # the last sequence is padded, and flow matching compiles a second graph for that
         "data.prepare={tokenizer: bytes, val_fraction: 0.3}",
     ]
+    if config.stages:
+        cuts += _stage_cuts(config, rows, text)
     if config.callbacks.sampling:
         cuts.append("callbacks.sampling.judge=null")  # it would be downloaded
     if config.objective.name == "flow_matching":
         cuts += ["objective.sampling_steps=2", "objective.elbo_levels=2"]
     return cuts
+
+
+def _stage_cuts(config, rows, text):
+    """Overrides for one step in the first stage and two in the last. Every source reads the same text."""
+    stages = []
+    for stage in (config.resolved_stages[0], config.resolved_stages[-1]):
+        stages.append(
+            {
+                "name": f"stage-{len(stages)}",
+                "weights": stage.weights,
+                "global_train_batch_size": rows * min(config.max_seq_len, stage.seq_len) // stage.seq_len,
+                "max_seq_len": stage.seq_len,
+            }
+        )
+        if config.model.positions == "rope":
+            scaling = stage.rope_scaling and stage.rope_scaling.model_dump()
+            stages[-1] |= {"rope_theta": stage.rope_theta, "rope_scaling": scaling}
+    stages[0]["duration"] = "1ba"
+    sources = {name: {"path": str(text)} for name in config.data.named_sources}
+    return [
+        f"stages={json.dumps(stages)}",
+        "max_duration=3ba",
+        "eval_interval=3ba",
+        "data.path=null",
+        f"data.sources={json.dumps(sources)}",
+    ]
 
 
 def _write_text(path, size):

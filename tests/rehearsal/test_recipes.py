@@ -14,7 +14,7 @@ needs_current_torch = pytest.mark.skipif(
     reason="needs variable-length flash attention and grouped matmuls",
 )
 
-GPU_RECIPES = sorted(name for name in recipes() if not name.startswith("tiny"))
+GPU_RECIPES = sorted(name for name in recipes() if not name.startswith("tiny") and name != "1b-staged")
 KERNEL_NAMES = {
     "flash": r"flash_(fwd|bwd)",
     "cudnn": r"^cudnn$",
@@ -37,6 +37,12 @@ def test_a_recipe_runs_the_kernels_that_won_its_races(tmp_path, recipe, ranks, a
         attention = "flex"  # no other kernel has ALiBi and a soft cap
         assert step["kernels"]["cufft"]
     assert kernels_in(step) == {attention, loss} - {"compiled"}
+
+
+@needs_current_torch
+def test_after_a_boundary_the_longer_stage_runs_its_kernels_and_logs_each_sources_loss_without_a_wait(tmp_path):
+    assert kernels_in(rehearsed(tmp_path, "1b-staged", winners=("flash", "triton"))["step 3"]) == {"flash", "triton"}
+    assert list(tmp_path.glob("run/checkpoints/step-1/manifest*"))
 
 
 def test_the_named_kernel_runs_although_another_is_in_the_compile_cache(tmp_path):

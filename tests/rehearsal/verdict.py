@@ -25,14 +25,16 @@ def rehearsed(folder, source, *overrides, ranks=1, winners=(), plant=None):
 
     phases = {phase["name"]: phase for phase in json.loads((folder / "phases.json").read_text())}
     faults = [match[0] for match in _WARNINGS.finditer(launch.output)]
-    if [name for name in phases if name != "samples"] != ["start-up", "step 1", "step 2", "validation", "save"]:
-        raise RehearsalFailed(f"The run's phases were {list(phases)}.")
-    if not list(folder.glob("run/checkpoints/step-2/manifest*")):
-        faults.append("Step 2 was not saved.")
     config = load_config(source, overrides)
+    num_steps = 3 if config.stages else 2
+    steps = [f"step {number}" for number in range(1, num_steps + 1)]
+    if [name for name in phases if name != "samples"] != ["start-up", *steps, "validation", "save"]:
+        raise RehearsalFailed(f"The run's phases were {list(phases)}.")
+    if not list(folder.glob(f"run/checkpoints/step-{num_steps}/manifest*")):
+        faults.append(f"Step {num_steps} was not saved.")
     faults += _graph_breaks(phases, config)
-    faults += _recompilations(phases, config)
-    faults += _extra_waits(phases["step 2"], config)
+    faults += _recompilations(phases, steps, config)
+    faults += _extra_waits(phases[steps[-1]], config)
     if faults:
         raise RehearsalFailed("\n".join(faults))
     return phases
@@ -57,12 +59,13 @@ def _graph_breaks(phases, config):
                 yield f"A graph break in {phase['name']}: {reason}"
 
 
-def _recompilations(phases, config):
-    """The first microbatch compiles one graph for each kind of block, and no later microbatch compiles anything."""
-    spare_block_graphs = len(set(config.model.mixers)) - 1
-    for name in ("step 1", "step 2"):
+def _recompilations(phases, steps, config):
+    """A stage's first microbatch compiles one graph for each kind of block, and no later one compiles anything."""
+    for name in steps:
+        # Every step but the last is the first of a stage. The run's very first graph is no recompilation.
+        spare_block_graphs = len(set(config.model.mixers)) - (name == "step 1")
         for microbatch, reason in phases[name]["recompilations"]:
-            is_first = name == "step 1" and microbatch == 1
+            is_first = name != steps[-1] and microbatch == 1
             is_block = "llm/model/transformer.py" in reason.splitlines()[0]
             if is_first and is_block and spare_block_graphs:
                 spare_block_graphs -= 1

@@ -17,6 +17,7 @@ from llm.stores import is_url, open_store
 from llm.stores.base import Entry, file_checksum
 
 DEMO_CORPUS = "python-stdlib"
+_DEMO_INPUTS = (DEMO_CORPUS, f"{DEMO_CORPUS}/modules", f"{DEMO_CORPUS}/packages")  # the whole, and its two parts
 _FORMAT_BY_SUFFIX: dict[str, InputFormat] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -74,7 +75,7 @@ def find_inputs(locations: Sequence[str], format: InputFormat | None, exclude_fo
         num_earlier_files = len(files_by_path)
         for file in sorted(files, key=lambda file: (file.name.lower(), file.name)):
             file_format = format or format_of(file.name)
-            if location == DEMO_CORPUS:
+            if location in _DEMO_INPUTS:
                 file_format = "text"
             if is_folder and (file_format is None or _is_hidden_or_metadata(file.name, location)):
                 skipped_names.append(file.name)
@@ -109,8 +110,8 @@ def _is_hidden_or_metadata(name: str, folder: str) -> bool:
 
 
 def _list_location(location: str) -> _Listing:
-    if location == DEMO_CORPUS:
-        return _Listing(_list_standard_library(), is_folder=False)
+    if location in _DEMO_INPUTS:
+        return _Listing(_list_standard_library(location), is_folder=False)
     if location.startswith("hf://"):
         return _list_hub(location)
     if is_url(location):
@@ -143,13 +144,16 @@ def _local_file(path: Path) -> InputFile:
     )
 
 
-def _list_standard_library() -> list[InputFile]:
+def _list_standard_library(location: str) -> list[InputFile]:
     """List the demo corpus: the source files of Python's standard library, without its tests."""
     root = Path(sysconfig.get_path("stdlib"))
     excluded_folders = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
     files = []
     for top_level in root.iterdir():
         if top_level.name in excluded_folders or top_level.name.startswith("_sysconfig"):
+            continue
+        part = "packages" if top_level.is_dir() else "modules"
+        if location not in (DEMO_CORPUS, f"{DEMO_CORPUS}/{part}"):
             continue
         paths = list(top_level.rglob("*.py")) if top_level.is_dir() else [top_level]
         for path in paths:

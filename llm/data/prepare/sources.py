@@ -216,7 +216,8 @@ def _prepare_into_cache(job: PrepareJob) -> PreparedDataset:
 def missing_data_message(path: str, config: DataConfig, settings: PrepareConfig, seq_len: int) -> str:
     """Say that nothing is at `path`, and spell out the `dalsegno prepare` command that would make the data set."""
     tokenizer = settings.tokenizer or config.tokenizer or "TOKENIZER"
-    arguments = ["dalsegno", "prepare", config.made_from or "YOUR_FILES", "--out", path]
+    made_from = {source.path: source.made_from for source in config.sources.values()}.get(path) or config.made_from
+    arguments = ["dalsegno", "prepare", made_from or "YOUR_FILES", "--out", path]
     arguments += ["--tokenizer", tokenizer, "--seq-len", str(seq_len)]
     for key, value in settings.model_dump(exclude_defaults=True, exclude={"tokenizer"}).items():
         option = key.replace("_", "-")
