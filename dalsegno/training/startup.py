@@ -1,6 +1,7 @@
 """Start an attempt: build the model, restore it, build the Trainer, and only then claim the run folder."""
 
 import functools
+import json
 import logging
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from composer.loggers import LoggerDestination
 
 from callbacks.console_logger import ConsoleLogger
 from callbacks.metrics_file import MetricsFile
+from dalsegno.planning.stage_table import STAGES_FILE, STAGES_VERSION
 from dalsegno.training.attempt import Attempt, free_closed_attempts
 from dalsegno.training.callback_list import build_callbacks, build_checkpointer
 from dalsegno.training.callback_state import CallbackStates
@@ -89,7 +91,12 @@ def start_attempt(
 def _launch_files(setup: Setup) -> dict[str, bytes]:
     """The files that describe the newest launch, by their names in the run folder."""
     config_yaml = yaml.safe_dump(redact(setup.config.model_dump(mode="json")), sort_keys=False)
-    return {STREAM_FILE: setup.data.stream_record().to_bytes(), "config.yaml": config_yaml.encode()}
+    stages_json = json.dumps({"version": STAGES_VERSION, **setup.stage_table()})
+    return {
+        STREAM_FILE: setup.data.stream_record().to_bytes(),
+        STAGES_FILE: stages_json.encode(),
+        "config.yaml": config_yaml.encode(),
+    }
 
 
 def _prepare_from_newest(

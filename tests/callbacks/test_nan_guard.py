@@ -84,6 +84,14 @@ def test_a_spike_is_twenty_steps_six_deviations_above_the_128_before():
     assert (caught.value.onset_step, caught.value.skipped_range) == (129, (128, 148))
 
 
+def test_a_stage_with_a_higher_loss_is_no_spike_and_a_later_spike_is_one():
+    losses = [2.9, 3.1] * 64 + [4.9, 5.1] * 64
+    feed(NanGuard(NanGuardConfig(), StepStatus(), fresh_starts=[128]), losses)
+    with pytest.raises(Diverged) as caught:
+        feed(NanGuard(NanGuardConfig(), StepStatus(), fresh_starts=[128]), losses + [5.61] * 20)
+    assert caught.value.onset_step == 257
+
+
 def loss_scaler(state):
     return next(callback for callback in state.callbacks if isinstance(callback, Update)).loss_scaler
 
