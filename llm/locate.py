@@ -12,7 +12,8 @@ from llm.checkpoint.reader import Checkpoint, NoCheckpoint, find_checkpoints, lo
 from llm.checkpoint.stored import EXPORT_FILE, CheckpointModel, ExportedModel, FolderModel, StoredModel
 from llm.errors import Corrupt, UserError
 from llm.hf.folder import CONFIG_FILE, HUB_PREFIX, HuggingFaceModel
-from llm.stores import open_store, retry
+from llm.small_files import MAX_SETTINGS_BYTES, parse_json, read_at_most, read_small_file
+from llm.stores import Store, open_store, retry
 
 T = TypeVar("T")
 
@@ -84,10 +85,23 @@ def _open_folder_model(location: str, store_timeout: float) -> FolderModel | Non
         return HuggingFaceModel(location)
 
     store = open_store(location)
-    export_record = retry(lambda: store.read_json(EXPORT_FILE), store_timeout)
+    export_record = retry(lambda: _read_json(store, EXPORT_FILE), store_timeout)
     if export_record is not None:
         return ExportedModel(store, export_record, store_timeout)
-    hf_config = retry(lambda: store.read_json(CONFIG_FILE), store_timeout)
+    hf_config = retry(lambda: _read_json(store, CONFIG_FILE), store_timeout)
     if hf_config is not None:
         return HuggingFaceModel(location, store_timeout)
     return None
+
+
+def _read_json(store: Store, key: str) -> Any:
+    """The parsed file, or None if there is none."""
+    name = f"{store.url}/{key}"
+    path = store.local_path(key)
+    try:
+        if path is not None:
+            return parse_json(read_small_file(path, name), name)
+        with store.open(key) as file:
+            return parse_json(read_at_most(file, name, MAX_SETTINGS_BYTES), name)
+    except (FileNotFoundError, NotADirectoryError):
+        return None

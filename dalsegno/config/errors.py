@@ -95,6 +95,10 @@ def _explain(detail: Mapping[str, Any], location: Location) -> Mistakes:
         return {path: _explain_unknown_key(location)}
     if error_type == "union_tag_invalid":
         return {f"{path}.name": _explain_wrong_name(context["tag"], context["expected_tags"])}
+    if error_type == "union_tag_not_found":
+        return {f"{path}.name": REQUIRED}
+    if error_type == "too_long":  # The value itself would fill the screen.
+        return {path: f"has more than {context['max_length']:,} entries, which is past the limit"}
     if error_type == "literal_error":
         return {path: _explain_wrong_choice(value, context["expected"])}
     if error_type == "too_short" and value:

@@ -1,5 +1,6 @@
 """Read a YAML file, the files that it extends, and `key=value` overrides into a `RunConfig`."""
 
+import inspect
 import logging
 import re
 from collections.abc import Sequence
@@ -17,14 +18,31 @@ from dalsegno.config.inheritance import (
     inherits_architecture,
     inherits_original_seq_len,
 )
+from dalsegno.config.interpolation import resolve
+from dalsegno.config.limits import MAX_BYTES, MAX_EXTENDS_DEPTH, MAX_NESTING, check_yaml, too_large
 from dalsegno.config.run import RunConfig
 from dalsegno.config.schema import names_of, sections_in
 from llm.config.custom import class_name_of
 from llm.errors import UserError
+from llm.small_files import read_small_file
 from llm.text import decode_text
 
 log = logging.getLogger("dalsegno")
 Settings = dict[str, Any]  # as written, with interpolations not yet resolved
+# Besides their own errors, PyYAML and OmegaConf let through those of `int("x")` and the like, as for `!!int x`.
+_PARSING_ERRORS = (
+    yaml.YAMLError,
+    OmegaConfBaseException,
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    RecursionError,
+)
+# OmegaConf 2.4 has a limit of its own on the size of a file, which a large mixture would pass. Ours is checked first.
+_NO_NODE_LIMIT: dict[str, Any] = {}
+if "max_yaml_expanded_nodes" in inspect.signature(OmegaConf.create).parameters:
+    _NO_NODE_LIMIT = {"max_yaml_expanded_nodes": None}
 
 
 def recipes() -> dict[str, Path]:
@@ -50,7 +68,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
     mistakes: Mistakes = {}
     for override in _kinds_first(overrides):
         _apply_override(tree, override, mistakes)
-    values = _resolve(tree, "", mistakes)
+    values = resolve(tree, mistakes, str(path))
     values.pop("variables", None)
 
     if inherits_architecture(values):
@@ -78,16 +96,17 @@ def _not_found(source: str | Path) -> str:
 
 
 def _read(path: Path) -> Settings:
-    text = decode_text(path.read_bytes(), str(path))
+    text = decode_text(read_small_file(path, str(path), MAX_BYTES), str(path))
+    check_yaml(text, str(path))
     try:
         if not isinstance(yaml.compose(text), yaml.MappingNode):
             raise UserError(f"{path} must hold `key: value` settings.")
-        return cast(Settings, OmegaConf.to_container(OmegaConf.create(text)))
+        return cast(Settings, OmegaConf.to_container(OmegaConf.create(text, **_NO_NODE_LIMIT)))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line} is not valid YAML: {error.problem}.{_no_break_space_hint(text)}") from None
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"{path} cannot be read: {' '.join(str(error).split())}") from None
+    except _PARSING_ERRORS as error:
+        raise UserError(f"{path} cannot be read: {' '.join(str(error).split())[:500]}") from None
 
 
 def _no_break_space_hint(text: str) -> str:
@@ -103,6 +122,8 @@ def _read_with_bases(path: Path, extended_by: Sequence[Path] = ()) -> Settings:
     chain = [*extended_by, path]
     if any(path.samefile(earlier) for earlier in extended_by):
         raise UserError(f"These configs extend one another in a circle: {' -> '.join(map(str, chain))}.")
+    if len(extended_by) > MAX_EXTENDS_DEPTH:
+        raise too_large(str(chain[0]), f"a chain of more than {MAX_EXTENDS_DEPTH} `extends`")
     settings = _read(path)
     if "extends" not in settings:
         return settings
@@ -178,12 +199,15 @@ def _apply_override(tree: DictConfig, override: str, mistakes: Mistakes) -> None
     if not equals or not re.fullmatch(r"\w[\w.\[\]+-]*", key):
         mistakes[override] = "an override is written key=value, as in optimizer.lr=1e-3"
         return
+    if key.count(".") + key.count("[") >= MAX_NESTING:
+        raise too_large("An override", f"more than {MAX_NESTING} levels of nesting")
+    check_yaml(text, f"The override of {key}")
     try:
         parsed = cast(Settings, OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])))
         if _chooses_a_kind(key):
             _drop_settings_of_the_old_kind(tree, key, parsed["value"])
         OmegaConf.update(tree, key, parsed["value"], merge=False)
-    except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
+    except _PARSING_ERRORS as error:
         mistakes[key] = f"cannot be set to {text!r}: {str(error).splitlines()[0]}"
 
 
@@ -214,21 +238,6 @@ def _drop_settings_of_other_kinds(settings: Settings | DictConfig, key: str, nam
         if setting not in new_kind.model_fields and any(setting in kind.model_fields for kind in kinds):
             log.info(f"{key}.{setting} from the file does not apply to {name}, and is left out.")
             del settings[key][setting]
-
-
-def _resolve(node: Any, prefix: str, mistakes: Mistakes) -> Any:
-    """The node as plain values, with interpolations resolved. Each one that fails is added to `mistakes`."""
-    if not OmegaConf.is_config(node):
-        return node
-    is_dict = OmegaConf.is_dict(node)
-    keys = list(node) if is_dict else range(len(node))
-    values = {}
-    for key in keys:
-        try:
-            values[key] = _resolve(node[key], f"{prefix}{key}.", mistakes)
-        except OmegaConfBaseException as error:
-            mistakes[f"{prefix}{key}"] = str(error).splitlines()[0]
-    return values if is_dict else list(values.values())
 
 
 def _refuse_before_reading_the_stored_model(values: dict[str, Any], mistakes: Mistakes, path: Path) -> None:

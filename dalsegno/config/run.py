@@ -11,7 +11,7 @@ from llm.config.callbacks import CallbacksConfig
 from llm.config.custom import CustomConfig
 from llm.config.data import DataConfig
 from llm.config.loggers import LoggersConfig
-from llm.config.model import ModelConfig
+from llm.config.model import MAX_SEQ_LEN, ModelConfig
 from llm.config.objective import NextTokenConfig, ObjectiveConfig
 from llm.config.optim import AdamWConfig, DecayConfig, OptimizerConfig, SchedulerConfig
 from llm.config.parallel import ParallelConfig
@@ -32,7 +32,7 @@ class RunConfig(Section):
     """Names the run and its folder. By default it is the config file's name."""
     seed: NonNegativeInt = 17
     """Decides the initial weights, the order of the data, and dropout."""
-    max_seq_len: Annotated[int, Field(ge=2)]
+    max_seq_len: Annotated[int, Field(ge=2, le=MAX_SEQ_LEN)]
     """The sequence length. A sequence of L tokens has L - 1 targets."""
     max_duration: Duration
     """How long to train, in `ba`, `tok` or `ep`."""

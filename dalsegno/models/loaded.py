@@ -41,11 +41,22 @@ def load_model(
         objective = build_scoring_objective(description.objective, description.model)
         with torch.device("meta"):
             net = Transformer(description.model, description.max_seq_len, objective.head_spec)
-        net.to_empty(device=pick_device(device))
+        _allocate(net, pick_device(device), stored.name)
         load_weights(net, stored)
         return LoadedModel(net.eval(), description.objective, tokenizer, description, stored.name)
 
     return read_stored_model(str(location), load, average)
+
+
+def _allocate(net: Transformer, device: torch.device, model_name: str) -> None:
+    """Give a network on the meta device its memory. So far, only its config says how much that is."""
+    gigabytes = sum(tensor.nbytes for tensor in net.state_dict().values()) / 1e9
+    try:
+        net.to_empty(device=device)
+    except RuntimeError:  # torch has a type for it only on a GPU
+        raise UserError(
+            f"By its config, {model_name} takes {gigabytes:,.1f} GB in float32, and the {device.type} cannot give that."
+        ) from None
 
 
 def _refuse_custom_code(description: ModelDescription, model_name: str) -> None:

@@ -80,8 +80,8 @@ def _read_safetensors(stored: FolderModel) -> Iterator[tuple[str, Tensor]]:
                 names = reader.keys()
                 for name in names:
                     yield name, reader.get_tensor(name)
-        except safetensors.SafetensorError:
-            raise Corrupt(f"{file} of {stored.name} is truncated, or is not a safetensors file.") from None
+        except safetensors.SafetensorError as error:
+            raise Corrupt(f"{file} of {stored.name} is truncated, or is not a safetensors file ({error}).") from None
 
 
 def _resize(name: str, tensor: Tensor, num_rows: int, net: Transformer) -> Tensor:

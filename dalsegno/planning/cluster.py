@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-import psutil
 import torch
 
+from dalsegno.planning.host_memory import host_memory
 from llm.errors import UserError
 from llm.kernels.hardware import GPUS, data_sheet, measured_flops
 
@@ -28,7 +28,7 @@ def describe_cluster(name: str, count: int, per_node: int, memory_gb: float | No
     """A cluster of the named GPU or of `cpu`. A figure left out comes from the data sheet, or from this machine."""
     per_node = min(per_node, count)
     if name.lower() == "cpu":
-        memory = memory_gb * 1e9 if memory_gb else psutil.virtual_memory().total / per_node
+        memory = memory_gb * 1e9 if memory_gb else host_memory() / per_node
         flops = tflops * 1e12 if tflops else measured_flops(torch.device("cpu"), torch.float32) / per_node
         return Cluster("cpu", count, per_node, memory, flops)
 

@@ -8,11 +8,11 @@ import platform
 import shutil
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 from dalsegno.config.run import SELECTIVE_BREAKS, RunConfig
 from dalsegno.planning.gpu_count import visible_gpus
+from dalsegno.planning.host_memory import host_memory
 from llm.data.prepare.pipeline import usable_cores
 from llm.errors import UserError
 from llm.kernels.hardware import check_torch_supports
@@ -43,7 +43,7 @@ class Machine:
         """This rank's memory in bytes. It is the total, not what is free, so that every launch gets the same figure."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        return psutil.virtual_memory().total / _ranks_per_node()
+        return host_memory() / _ranks_per_node()
 
 
 def configure_machine(config: RunConfig) -> Machine:

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 import yaml
 
+from dalsegno.config.limits import MAX_BYTES, check_yaml
 from dalsegno.report import downsample
 from dalsegno.report.metrics import Metrics, read_metrics
 from dalsegno.report.timing import time_breakdown
 from llm.checkpoint.reader import Checkpoint, list_checkpoints
 from llm.checkpoint.records import RUN_FILE, RUN_VERSION, Rollback, read_records, read_rollbacks, record_numbers
 from llm.errors import Corrupt, UserError, check_version
+from llm.small_files import read_at_most
 from llm.stores import Store
 from llm.stores.credentials import redact
 from llm.text import decode_text
@@ -181,7 +183,10 @@ def _read_settings(store: Store) -> dict[str, str]:
     """Return the run's config.yaml as text by dotted key."""
     file_name = f"{store.url}/config.yaml"
     try:
-        config = yaml.safe_load(decode_text(store.read("config.yaml"), file_name))
+        with store.open("config.yaml") as file:
+            text = decode_text(read_at_most(file, file_name, MAX_BYTES), file_name)
+        check_yaml(text, file_name)
+        config = yaml.safe_load(text)
     except FileNotFoundError:
         return {}  # the first launch has not written it yet
     except yaml.YAMLError:

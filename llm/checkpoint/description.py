@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import Field, PositiveInt, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from llm.config.base import Section
 from llm.config.custom import CustomConfig, class_name_of
-from llm.config.model import ModelConfig
+from llm.config.model import MAX_SEQ_LEN, ModelConfig
 from llm.config.objective import NextTokenConfig, ObjectiveConfig
 
 # Keys of `model`, or their prefixes, that affect training but not what the trained weights compute.
@@ -28,7 +28,7 @@ _MASK_KEYS = ("document_masking", "random_window", "target_mask_left", "target_m
 class ModelDescription(Section):
     """The settings needed to rebuild a model from its weights and to score it as it was trained."""
 
-    max_seq_len: PositiveInt
+    max_seq_len: int = Field(gt=0, le=MAX_SEQ_LEN)
     model: ModelConfig
     objective: ObjectiveConfig = NextTokenConfig()
     masks: dict[str, Any] = Field(default_factory=dict)  # the keys of `data` that decide a sequence's loss

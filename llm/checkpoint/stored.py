@@ -11,7 +11,9 @@ from pydantic import ValidationError
 
 from llm.checkpoint.description import ModelDescription
 from llm.checkpoint.reader import Checkpoint, check_file, local_copy
+from llm.config.base import first_mistake
 from llm.data.tokenizer import Tokenizer
+from llm.data.tokenizer_files import read_tokenizer_file
 from llm.errors import Corrupt, UserError, check_version
 from llm.stores import Store, retry
 from llm.stores.base import FileDigest, file_checksum
@@ -78,7 +80,9 @@ class ExportedModel(FolderModel):
             self._description = ModelDescription.model_validate(record["description"])
             self.tokenizer_name = record["tokenizer"]["name"]
             self._files = {name: FileDigest(file["bytes"], file["xxh3_128"]) for name, file in record["files"].items()}
-        except (KeyError, TypeError, AttributeError, ValidationError):
+        except ValidationError as error:
+            raise Corrupt(f"{store.url}/{EXPORT_FILE} is damaged: {first_mistake(error)}.") from None
+        except (KeyError, TypeError, AttributeError):
             raise Corrupt(f"{store.url}/{EXPORT_FILE} is damaged. Export the model again.") from None
         if any("/" in name for name in self._files):
             raise Corrupt(f"{store.url}/{EXPORT_FILE} names a file outside its folder.")
@@ -93,7 +97,7 @@ class ExportedModel(FolderModel):
 
     def tokenizer(self) -> Tokenizer:
         with self.fetch("tokenizer.json") as path:
-            return Tokenizer.restore(path.read_bytes(), self.record["tokenizer"])
+            return Tokenizer.restore(read_tokenizer_file(path, f"{self.name}/tokenizer.json"), self.record["tokenizer"])
 
     def verify(self) -> None:
         """Check every file against its recorded size and checksum."""

@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 
 class Section(BaseModel):
@@ -45,13 +45,21 @@ class Conflicts(ValueError):
         self.reasons = reasons
 
 
+def first_mistake(error: ValidationError) -> str:
+    """The first thing that is wrong with settings which were read from a stored model, as `key: reason`."""
+    detail = error.errors()[0]
+    key = ".".join(map(str, detail["loc"]))
+    return f"{key}: {detail['msg'].removeprefix('Value error, ')}"
+
+
 def raise_conflicts(reasons: dict[str, str]) -> None:
     """Raise `Conflicts` if there are any, so that the user sees all of them at once."""
     if reasons:
         raise Conflicts(reasons)
 
 
-_NUMBER = r"\d[\d_]*(?:\.\d+)?(?:[eE]\+?\d+)?"
+# The digits are bounded, since `1e999999999` would take minutes to turn into an exact number.
+_NUMBER = r"\d[\d_]{0,63}(?:\.\d{1,64})?(?:[eE]\+?\d{1,2})?"
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _UNIT_EXAMPLES = {
     "ba": "100ba (batches)",
@@ -112,7 +120,7 @@ def _parse_size(value: Any) -> Any:
         raise ValueError(f"{value!r} is not a size such as 500mb or 20gb")
     amount, prefix, binary = match.groups()
     base = 1024 if binary else 1000
-    return int(float(amount) * base ** _SIZE_EXPONENTS[prefix])
+    return int(float(amount.replace("_", "")) * base ** _SIZE_EXPONENTS[prefix])
 
 
 Duration = Annotated[str, _time_validator("ba", "tok", "ep")]

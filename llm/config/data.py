@@ -8,6 +8,7 @@ from llm.config.base import Bytes, Name, Probability, Section, raise_conflicts
 
 InputFormat = Literal["jsonl", "json", "csv", "parquet", "arrow", "text", "bin", "npy", "pt"]
 TokenDtype = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
+MAX_SOURCES = 4096
 
 
 class PrepareConfig(Section):
@@ -94,9 +95,9 @@ class DataConfig(Section):
 
     path: str | None = None
     """The only source: prepared or raw data, local or remote."""
-    sources: dict[Name, SourceConfig] = Field(default_factory=dict)
+    sources: dict[Name, SourceConfig] = Field(default_factory=dict, max_length=MAX_SOURCES)
     """In place of `path`, a mixture of sources, each under a name of your choice."""
-    validation: dict[Name, str] | None = None
+    validation: dict[Name, str] | None = Field(default=None, max_length=MAX_SOURCES)
     """Validation sets by name; by default the sources' own, and `{}` for none. Of two splits, validation is taken."""
     tokenizer: str | None = None
     """If given, the data must have been prepared with this tokenizer. All sources must share one."""

@@ -16,6 +16,13 @@ FeedForwardName = Literal["dense"]
 MixerChoice = Annotated[MixerName | CustomConfig, name_or_custom(MixerName)]
 FeedForwardChoice = Annotated[FeedForwardName | CustomConfig, name_or_custom(FeedForwardName)]
 
+# Limits, far above any published model. Past them, merely laying a model out could take all of a machine's memory.
+MAX_LAYERS = 1024
+MAX_EXPERTS = 2**17  # in all layers together
+MAX_SEQ_LEN = 2**26
+Count = Annotated[int, Field(gt=0, le=2**16)]
+Width = Annotated[int, Field(gt=0, le=2**20)]
+
 
 class InitConfig(Section):
     """The initial weights, which are drawn from normal distributions."""
@@ -37,7 +44,7 @@ class MoEConfig(Section):
     """Routed experts in each such layer."""
     top_k: PositiveInt
     """How many of them each token is sent to."""
-    hidden_size: PositiveInt | None = None
+    hidden_size: Width | None = None
     """The hidden width of one expert; by default the dense layer's."""
     activation: Activation | None = None
     """The experts' activation; by default the model's."""
@@ -45,7 +52,7 @@ class MoEConfig(Section):
     """Put experts in blocks 0, k, 2k and so on."""
     layers: tuple[NonNegativeInt, ...] | None = None
     """In place of `every`, a list of the blocks with experts."""
-    shared_experts: NonNegativeInt = 0
+    shared_experts: Annotated[int, Field(ge=0, le=2**16)] = 0
     """Further experts that every token passes through."""
     scores: Literal["softmax", "sigmoid"] = "softmax"
     """How the router's logits become scores."""
@@ -91,7 +98,7 @@ class MoEConfig(Section):
 class SpectralConfig(Section):
     """The spectral transform unit (STU), for blocks whose mixer is `spectral`."""
 
-    num_filters: PositiveInt = 24
+    num_filters: Count = 24
     """How many of the Hankel matrix's eigenvectors serve as convolution filters."""
     form: Literal["tensordot", "original", "full"] = "tensordot"
     """A mix of filters for each channel and branch, one mix for both branches, or a matrix for each filter."""
@@ -102,21 +109,21 @@ class SpectralConfig(Section):
 class ModelConfig(Section):
     """The architecture. The defaults are Llama's."""
 
-    d_model: PositiveInt
+    d_model: Width
     """The width of the residual stream."""
-    n_layers: PositiveInt
+    n_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     """The number of blocks."""
-    n_heads: PositiveInt
+    n_heads: Count
     """Attention heads."""
-    n_kv_heads: PositiveInt | None = None
+    n_kv_heads: Count | None = None
     """Key-value heads, for grouped-query attention; by default `n_heads`."""
-    head_dim: PositiveInt | None = None
+    head_dim: Count | None = None
     """The width of a head; by default `d_model / n_heads`."""
-    ffn_hidden_size: PositiveInt | None = None
+    ffn_hidden_size: Width | None = None
     """The feed-forward's hidden width; by default 4 · `d_model`, or for SwiGLU 8/3 · `d_model` rounded up to 64."""
-    vocab_size: PositiveInt | None = None
+    vocab_size: Annotated[int, Field(gt=0, le=2**24)] | None = None
     """By default the tokenizer's. It may be larger."""
-    pad_vocab_to: PositiveInt = 64
+    pad_vocab_to: Count = 64
     """Pad the embedding and output matrices to a multiple of this. The padding ids are never scored or sampled."""
     activation: Activation = "swiglu"
     """The feed-forward's activation. Only `swiglu` is gated."""
@@ -286,6 +293,8 @@ class ModelConfig(Section):
         conflicts = {}
         if self.moe and self.moe.layers and max(self.moe.layers) >= self.n_layers:
             conflicts["moe.layers"] = f"blocks count from 0, and there are {self.n_layers}"
+        if self.moe and self.moe.num_experts * self.n_layers > MAX_EXPERTS:
+            conflicts["moe.num_experts"] = f"times n_layers is past the limit of {MAX_EXPERTS:,}"
         if len(self.mixers) > self.n_layers:
             conflicts["mixers"] = f"names more than the {self.n_layers} layers"
         if self.feed_forward != "dense" and all(self.feed_forward_of(layer) == "moe" for layer in range(self.n_layers)):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from llm.config.base import Conflicts, Section
 
@@ -23,7 +23,7 @@ class LinearScaling(_RopeScaling):
 class BandedScaling(_RopeScaling):
     """A scaling that keeps the frequencies which turn many times within the original length, and divides the slow."""
 
-    original_max_seq_len: PositiveInt | None = None
+    original_max_seq_len: Annotated[int, Field(gt=0, le=2**31)] | None = None
     """The sequence length before the scaling came in.
 
     By default it is that of the stage before, or else of the model at `load_path`, or else `max_seq_len`. If those

@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,15 @@ def entropy(token_ids: Sequence[int]) -> float:
     return sum(count / length * math.log2(length / count) for count in counts)
 
 
+def _refuse_hub_kernels(settings: dict[str, Any]) -> None:
+    """Raise ValueError if a config.json names a repository as an implementation, which transformers would import."""
+    for key, value in settings.items():
+        if "implementation" in key and "/" in str(value):
+            raise ValueError(f"its {key} is {value}, which is code from the hub and is never run.")
+        if isinstance(value, dict):
+            _refuse_hub_kernels(value)
+
+
 class ReferenceLM:
     """The Hugging Face causal model that scores samples (`callbacks.sampling.judge`). It is on the CPU between uses."""
 
@@ -28,6 +38,7 @@ class ReferenceLM:
 
         transformers.logging.disable_progress_bar()
         try:
+            _refuse_hub_kernels(transformers.PretrainedConfig.get_config_dict(name)[0])
             with refusing_pickles():
                 self.model = transformers.AutoModelForCausalLM.from_pretrained(
                     name, use_safetensors=True, trust_remote_code=False

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import json
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,9 +12,16 @@ from llm.checkpoint.reader import local_copy
 from llm.checkpoint.stored import FolderModel
 from llm.data.hub import hub_file
 from llm.data.tokenizer import Tokenizer, load_tokenizer
-from llm.data.tokenizer_files import SETTINGS_FILES, TEMPLATE_FOLDER, hub_template_files, is_template_file
+from llm.data.tokenizer_files import (
+    SETTINGS_FILES,
+    TEMPLATE_FOLDER,
+    hub_template_files,
+    is_template_file,
+    read_tokenizer_file,
+)
 from llm.errors import Corrupt, UserError
 from llm.hf.matching import read_hf_config
+from llm.small_files import parse_json, read_small_file
 from llm.stores import open_store, retry
 
 HUB_PREFIX = "hf:"
@@ -77,8 +82,8 @@ class HuggingFaceModel(FolderModel):
             self._copy_if_present([*SETTINGS_FILES, *self._template_files()], folder)
             try:
                 tokenizer = load_tokenizer(folder)
-            except UserError as error:
-                raise UserError(str(error).replace(folder, self.name)) from None
+            except (UserError, Corrupt) as error:
+                raise type(error)(str(error).replace(folder, self.name)) from None
 
         tokenizer.name = self.name.removeprefix(HUB_PREFIX)
         tokenizer.leads_with_bos = tokenizer.backend.encode("").ids[:1] == [tokenizer.bos_id]
@@ -115,12 +120,10 @@ class HuggingFaceModel(FolderModel):
         """Copy those of `files` that the model has into a local folder. Returns whether it has any."""
         for file in files:
             with contextlib.suppress(_MissingFile), self.fetch(file) as path:
-                shutil.copyfile(path, Path(folder, file))
+                Path(folder, file).write_bytes(read_tokenizer_file(path, f"{self.name}/{file}"))
         return any(Path(folder, file).exists() for file in files)
 
     def _read_json(self, file: str) -> Any:
+        name = f"{self.name}/{file}"
         with self.fetch(file) as path:
-            try:
-                return json.loads(path.read_bytes())
-            except ValueError as error:
-                raise Corrupt(f"{self.name}/{file} is damaged: {error}.") from None
+            return parse_json(read_small_file(path, name), name)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from llm.checkpoint.description import ModelDescription, differences
+from llm.config.base import first_mistake
 from llm.config.model import ModelConfig
 from llm.errors import UserError
 from llm.hf.families import FAMILIES
@@ -29,11 +30,9 @@ def read_hf_config(hf_config: Any, model_name: str) -> tuple[Family, ModelDescri
     try:
         return family, family.from_hf_config(hf_config)
     except ValidationError as error:
-        first_error = error.errors()[0]
-        key = ".".join(map(str, first_error["loc"]))
-        reason = f"{key}: {first_error['msg'].removeprefix('Value error, ')}"
-    except (ValueError, TypeError) as error:
-        reason = str(error)
+        reason = first_mistake(error)
+    except (ValueError, TypeError, ArithmeticError) as error:
+        reason = str(error)[:1000]
     raise UserError(f"{model_name} cannot be imported: {reason}.")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from llm.config.model import ModelConfig
+from llm.config.model import MAX_LAYERS, ModelConfig
 from llm.hf.families.llama import LLAMA_STYLE_KEYS
 from llm.hf.families.qwen3 import Qwen3
 from llm.hf.family import HFConfig, HFKey, Settings
@@ -38,8 +38,8 @@ class Qwen3Moe(Qwen3):
             hf_config = {"num_experts": hf_config["num_local_experts"], **hf_config}
         settings = super().import_settings(hf_config)
 
-        n_layers = settings["n_layers"]
-        dense_layers = settings["moe.layers"] or ()
+        n_layers = min(settings["n_layers"], MAX_LAYERS)  # more are refused afterwards
+        dense_layers = set(settings["moe.layers"] or ())
         sparse_step = hf_config.get("decoder_sparse_step", 1)
         moe_layers = []
         for layer in range(n_layers):
