@@ -1,5 +1,7 @@
 """The limits on a config's size, and their check on YAML text. A few lines of aliases can stand for gigabytes."""
 
+import contextlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import yaml
@@ -15,7 +17,8 @@ MAX_INTERPOLATION_DEPTH = 16
 MAX_INTERPOLATIONS_IN_A_VALUE = 64
 MAX_INTERPOLATIONS = 20_000
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# The parser in C is fast. Where it gives up, the one in Python may still read on, so that is checked too.
+_LOADERS = (getattr(yaml, "CSafeLoader", yaml.SafeLoader), yaml.SafeLoader)
 
 
 class _Extent(NamedTuple):
@@ -33,16 +36,16 @@ def too_large(name: str, excess: str) -> UserError:
 
 def check_yaml(text: str, name: str) -> None:
     """Refuse YAML that is past a limit, without building any of it. Errors of syntax are left to whoever parses it."""
-    try:
-        _check_events(text, name)
-    except (yaml.YAMLError, UnicodeError):
-        return
+    for loader in _LOADERS:
+        with contextlib.suppress(yaml.YAMLError, UnicodeError):
+            _check_events(yaml.parse(text, loader), name)
+            return
 
 
-def _check_events(text: str, name: str) -> None:
+def _check_events(events: Iterable[yaml.Event], name: str) -> None:
     anchors: dict[str, _Extent | None] = {}  # None while the node is still open
     open_nodes: list[tuple[str | None, _Extent]] = [(None, _Extent(values=0))]  # the file itself comes first
-    for event in yaml.parse(text, _LOADER):
+    for event in events:
         if isinstance(event, yaml.CollectionStartEvent):
             if len(open_nodes) > MAX_NESTING:
                 raise too_large(name, f"more than {MAX_NESTING} levels of nesting")

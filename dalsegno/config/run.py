@@ -15,7 +15,7 @@ from llm.config.model import MAX_SEQ_LEN, ModelConfig
 from llm.config.objective import NextTokenConfig, ObjectiveConfig
 from llm.config.optim import AdamWConfig, DecayConfig, OptimizerConfig, SchedulerConfig
 from llm.config.parallel import ParallelConfig
-from llm.config.stages import StageConfig
+from llm.config.stages import MAX_STAGES, StageConfig
 from llm.config.tasks import TaskConfig
 from llm.schedule import Schedule, Stage, StepSize, build_schedule
 
@@ -44,7 +44,7 @@ class RunConfig(Section):
     The gradient does not depend on it. A stage with longer sequences than `max_seq_len` takes fewer of them, in
     proportion.
     """
-    stages: tuple[StageConfig, ...] = ()
+    stages: Annotated[tuple[StageConfig, ...], Field(max_length=MAX_STAGES)] = ()
     """The [stages](stages.md) of the run, in order. Each may change the mixture, the batch, the length and RoPE."""
 
     device: Literal["auto", "cpu", "gpu"] = "auto"

@@ -9,7 +9,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -90,7 +90,8 @@ class Worker:
         self._pipe, far_end = _PROCESSES.Pipe()
         environment = {**os.environ, **self.environment}
         process = _PROCESSES.Process(target=_serve, args=(far_end, self.config, environment, log))
-        process.start()
+        with _without_working_directory_on_path():
+            process.start()
         far_end.close()
         self._process = process
 
@@ -163,6 +164,18 @@ def _cause_and_cure(error: Exception, general_cure: str) -> tuple[str, str]:
     # A compiler's message begins with its long command line.
     error_lines = [line for line in lines if "error:" in line] or lines
     return f"{type(error).__name__}: {' '.join(error_lines[:3])[:500]}", general_cure
+
+
+@contextlib.contextmanager
+def _without_working_directory_on_path() -> Iterator[None]:
+    """A spawned process starts as `python -c`, which would import a `pickle.py` from a folder that someone sent."""
+    was_set = bool(os.environ.get("PYTHONSAFEPATH"))
+    os.environ["PYTHONSAFEPATH"] = "1"
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ["PYTHONSAFEPATH"]
 
 
 def _serve(pipe: Connection, config: RunConfig, environment: Mapping[str, str], log: Path) -> None:

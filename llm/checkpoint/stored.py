@@ -47,7 +47,10 @@ class CheckpointModel(StoredModel):
 
     @functools.cached_property
     def description(self) -> ModelDescription:
-        return ModelDescription.from_checkpoint_state(self.checkpoint.state)
+        try:
+            return ModelDescription.from_checkpoint_state(self.checkpoint.state)
+        except ValidationError as error:  # The checksums match, so this is no damage that an older checkpoint avoids.
+            raise UserError(f"The config of {self.name} is not valid: {first_mistake(error)}.") from None
 
     def tokenizer(self) -> Tokenizer:
         return self.checkpoint.tokenizer()

@@ -5,7 +5,10 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from llm.config.base import Interval, Name, Section
+from llm.config.model import MAX_SEQ_LEN
 from llm.config.rope import RopeScaling
+
+MAX_STAGES = 1024
 
 
 class StageConfig(Section):
@@ -22,7 +25,7 @@ class StageConfig(Section):
     """
     global_train_batch_size: PositiveInt | None = None
     """Sequences in a step, over all ranks."""
-    max_seq_len: Annotated[int, Field(ge=2)] | None = None
+    max_seq_len: Annotated[int, Field(ge=2, le=MAX_SEQ_LEN)] | None = None
     """The sequence length."""
     rope_theta: PositiveFloat | None = None
     """In place of `model.rope_theta`."""

@@ -58,12 +58,12 @@ def _build_backend(proto: Any, unk_id: int, name: str) -> tokenizers.Tokenizer:
 
     if trainer.model_type == trainer.BPE:
         backend = tokenizers.Tokenizer(_bpe(proto, unk_id, whole_pieces=bool(user_defined)))
+        if user_defined:
+            splits.append(_split_within(special, whole_only=True))
     elif trainer.model_type == trainer.UNIGRAM:
         scores = [(piece.piece, piece.score) for piece in proto.pieces]
         backend = tokenizers.Tokenizer(models.Unigram(scores, unk_id, trainer.byte_fallback))
-        # This model would find `</s>` or `<0x41>` in a text, as it finds any piece. A split within each prevents that.
-        last_characters = [f"(?<={_escape(piece[:-1])}){_escape(piece[-1])}" for piece in special]
-        splits.append(pre_tokenizers.Split(Regex("|".join([*last_characters, r"(?<=<0x\h\h)>"])), "merged_with_next"))
+        splits.append(_split_within(special, whole_only=False))
     else:
         raise UserError(f"{name} is a SentencePiece model of words or characters. Only BPE and unigram are converted.")
 
@@ -77,6 +77,17 @@ def _build_backend(proto: Any, unk_id: int, name: str) -> tokenizers.Tokenizer:
     backend.add_special_tokens(special)
     backend.encode_special_tokens = True
     return backend
+
+
+def _split_within(special: list[str], whole_only: bool) -> pre_tokenizers.Split:
+    """Split a quoted `</s>` or `<0x41>` before its last character, so that the model cannot take it for that token.
+
+    A unigram model finds any piece anywhere. A BPE that looks pieces up whole finds one only between other splits.
+    """
+    start, end = (r"\A", r"\z") if whole_only else ("", "")
+    patterns = [f"(?<={start}{_escape(piece[:-1])}){_escape(piece[-1])}{end}" for piece in special]
+    patterns.append(rf"(?<={start}<0x\h\h)>{end}")
+    return pre_tokenizers.Split(Regex("|".join(patterns)), "merged_with_next")
 
 
 def _bpe(proto: Any, unk_id: int, whole_pieces: bool) -> models.BPE:
