@@ -69,7 +69,7 @@ def test_they_survive_prepared_data_and_a_checkpoint_in_a_mixture_with_a_set_tha
     prepare([corpus], tmp_path / "data", tokenizer=str(tmp_path / "tokenizer"))
     assert load_tokenizer(str(tmp_path / "data")).extras == load_tokenizer(str(tmp_path / "tokenizer")).extras
     sources = f"data.sources={{plain: {{path: {dataset}}}, chat: {{path: {tmp_path / 'data'}}}}}"
-    run = new_run("data.path=null", sources, "max_duration=2ba").train()
+    run = new_run("data.path=null", sources).train()
     export(run.location, str(tmp_path / "out"))
     check_export(tmp_path / "out")
 
