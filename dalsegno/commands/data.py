@@ -22,13 +22,15 @@ def prepare(
     inputs: Annotated[list[str], Argument(help="Files, folders, globs, object-store URLs or hf://datasets/...")],
     out: Out,
     tokenizer: Annotated[
-        str,
+        str | None,
         Option(
             help="A Hugging Face or tiktoken name, the path of a tokenizer, `bytes`, "
-            "or train:N to train one with N tokens."
+            "or train:N to train one with N tokens. Required, except with --append."
         ),
-    ],
-    seq_len: Annotated[int, Option(min=2, help="The number of tokens in each stored sequence.")],
+    ] = None,
+    seq_len: Annotated[
+        int | None, Option(min=2, help="The number of tokens in each stored sequence. Required, except with --append.")
+    ] = None,
     val_fraction: Annotated[
         float | None, Option(help="The share of documents to hold out for validation; by default 0.01.")
     ] = None,
@@ -72,6 +74,10 @@ def prepare(
         int | None, Option(min=1, help="The number of tokenizing threads; by default one for each core.")
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace any data set that is already at --out.")] = False,
+    append: Annotated[
+        bool,
+        Option("--append", help="Add the files that the data set at --out does not hold yet, and keep all it has."),
+    ] = False,
     messages_field: Annotated[
         str | None, Option(help="The field that holds a conversation, if it is not `messages` or `conversations`.")
     ] = None,
@@ -89,12 +95,21 @@ def prepare(
     """
     options = dict(locals())
     from llm.data.prepare import pipeline
-    from llm.data.prepare.job import PrepareJob
+    from llm.data.prepare.append import append as append_files
+    from llm.data.prepare.job import WHOLE_INPUT, PrepareJob
 
-    job = PrepareJob(inputs, seq_len, _build_prepare_config(options), val or (), _parse_part(part), out=out)
+    config = _build_prepare_config(options)
     gc.freeze()  # reading makes many small objects, and each collection would walk through all that is imported
     with _progress_bar() as update_progress:
-        result = pipeline.prepare(job, out, workers=workers, overwrite=overwrite, progress=update_progress)
+        if append:
+            if overwrite or _parse_part(part) != WHOLE_INPUT:
+                raise UserError("--append cannot be combined with --overwrite or --part.")
+            result = append_files(inputs, out, config, seq_len, val or (), workers=workers, progress=update_progress)
+        elif tokenizer is None or seq_len is None:
+            raise UserError(f"Missing option {'--tokenizer' if tokenizer is None else '--seq-len'}.")
+        else:
+            job = PrepareJob(inputs, seq_len, config, val or (), _parse_part(part), out=out)
+            result = pipeline.prepare(job, out, workers=workers, overwrite=overwrite, progress=update_progress)
     show(result, as_json)
 
 

@@ -1,5 +1,6 @@
 """The stored format of a prepared data set: `train/` and `val/`, each with MDS shards, an index and a description."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -21,6 +22,7 @@ FORMAT_VERSION = 2  # which adds the column `example_starts`. A split without it
 DESCRIPTION_FILE = "dataset.json"
 TOKENIZER_FILE = "tokenizer.json"
 PROGRESS_FILE = "unfinished.npz"
+NEXT_FOLDER = "next"  # within a split that is being replaced: the new index, description and tokenizer
 
 _NUM_SAMPLED_SHARDS = 16  # for the fingerprint of shards without checksums. Checkpoints depend on this number.
 
@@ -34,6 +36,7 @@ class Split:
     store: Store
     shards: ShardIndex
     description: dict[str, Any] | None  # None for shards that another tool wrote
+    is_being_replaced: bool = False  # its index is in place, and its description is still under `next/`
     _fingerprints: dict[int, str] = dataclasses.field(default_factory=dict, init=False)  # by number of shards
 
     @property
@@ -93,13 +96,13 @@ class Split:
         """Load the tokenizer that is stored with the shards. Another tool's shards have none."""
         if self.description is None:
             return None
-        try:
-            serialized = self.store.read(TOKENIZER_FILE)
-        except FileNotFoundError:
-            serialized = b""
-        if checksum(serialized) != self.description["tokenizer_checksum"]:
-            raise Corrupt(f"{self.store.url}/{TOKENIZER_FILE} is missing or damaged. Copy or prepare the data again.")
-        return Tokenizer.restore(serialized, self.description["tokenizer"])
+        # During a replacement it moves out of `next/`, perhaps between the first two looks.
+        for key in (TOKENIZER_FILE, f"{NEXT_FOLDER}/{TOKENIZER_FILE}", TOKENIZER_FILE):
+            with contextlib.suppress(FileNotFoundError):
+                serialized = self.store.read(key)
+                if checksum(serialized) == self.description["tokenizer_checksum"]:
+                    return Tokenizer.restore(serialized, self.description["tokenizer"])
+        raise Corrupt(f"{self.store.url}/{TOKENIZER_FILE} is missing or damaged. Copy or prepare the data again.")
 
 
 class PreparedDataset(NamedTuple):
@@ -148,6 +151,12 @@ def _open_without_listing(location: str) -> PreparedDataset:
 
 def _open_validation_split(location: str, train: Split) -> Split | None:
     known_splits = (train.description or {}).get("splits")
+    if train.is_being_replaced:
+        if "val" not in (known_splits or ()):
+            return None
+        next_split = open_split(f"{location}/val/{NEXT_FOLDER}")
+        if next_split is not None:
+            return dataclasses.replace(next_split, store=open_store(f"{location}/val"))
     was_denied = False
     for name in ("val", "validation"):
         try:
@@ -171,6 +180,17 @@ def _warn_of_denied_file(url: str, consequence: str) -> None:
 def open_split(location: str) -> Split | None:
     """Read and check a split's index and description. Returns None if there is no index."""
     store = open_store(location)
+    try:
+        return _read_split(store)
+    except _MismatchedDescription:
+        return _read_split(store)  # the split may have been replaced between the reads of its two files
+
+
+class _MismatchedDescription(Corrupt):
+    """A split's index and description are of different data."""
+
+
+def _read_split(store: Store) -> Split | None:
     shards = read_index(store)
     if shards is None:
         return None
@@ -179,20 +199,28 @@ def open_split(location: str) -> Split | None:
     except AccessDenied:
         _warn_of_denied_file(f"{store.url}/{DESCRIPTION_FILE}", "The shards are taken to be another tool's")
         description = None
-    if description is not None:
-        _check_description(store.url, description, shards)
-    return Split(store, shards, description)
+    if description is None:
+        return Split(store, shards, None)
+    if _describes(store.url, description, shards):
+        return Split(store, shards, description)
+    with contextlib.suppress(AccessDenied):
+        description = store.read_json(f"{NEXT_FOLDER}/{DESCRIPTION_FILE}")
+        if description is not None and _describes(store.url, description, shards):
+            return Split(store, shards, description, is_being_replaced=True)
+    raise _MismatchedDescription(
+        f"{store.url}: {INDEX_FILE} and {DESCRIPTION_FILE} are of different data. Prepare it again."
+    )
 
 
-def _check_description(url: str, description: Any, shards: ShardIndex) -> None:
+def _describes(url: str, description: Any, shards: ShardIndex) -> bool:
+    """Whether a description belongs to these shards. One that is damaged or too new is refused."""
     damaged = Corrupt(f"{url}/{DESCRIPTION_FILE} is damaged. {REPAIR_ADVICE}")
     if not isinstance(description, dict):
         raise damaged
     check_version(f"The data set {url}", description.get("version"), FORMAT_VERSION)
     if not all(key in description for key in ("fingerprint", "tokenizer", "tokenizer_checksum")):
         raise damaged
-    if description["fingerprint"] != shards.checksum(len(shards)):
-        raise Corrupt(f"{url}: {INDEX_FILE} and {DESCRIPTION_FILE} are of different data. Prepare it again.")
+    return description["fingerprint"] == shards.checksum(len(shards))
 
 
 def commit_split(

@@ -54,12 +54,15 @@ class SplitWriter:
     The shards depend on the tokens alone, not on how they were divided among the calls.
     """
 
-    def __init__(self, store: Store, folder: str, seq_len: int, dtype: np.dtype, shard_size: int) -> None:
+    def __init__(
+        self, store: Store, folder: str, seq_len: int, dtype: np.dtype, shard_size: int, first_number: int = 0
+    ) -> None:
         self.store = store
         self.folder = folder
         self.seq_len = seq_len
         self.dtype = dtype
         self.shard_size = shard_size
+        self.first_number = first_number  # in the first shard's name
 
         self.shards: list[dict[str, Any]] = []  # the index entries of the shards stored so far
         self.num_tokens = 0  # in finished rows
@@ -170,7 +173,7 @@ class SplitWriter:
 
     def _flush_shard(self) -> None:
         """Store the pending rows as the next shard."""
-        name = f"shard.{len(self.shards):05}.mds"
+        name = f"shard.{self.first_number + len(self.shards):05}.mds"
         with tempfile.NamedTemporaryFile() as file:
             path = Path(file.name)
             file.write(self._shard_header())

@@ -144,7 +144,7 @@ def test_edited_input_gives_new_shards_and_other_input_needs_overwrite(tmp_path)
     with pytest.raises(UserError, match="--overwrite"):
         prepare([tmp_path / "short.jsonl"], tmp_path / "out", part=(1, 2))
     prepare([tmp_path / "short.jsonl"], tmp_path / "out", overwrite=True)
-    assert list(shard_bytes(tmp_path / "out")) == ["train/shard.00000.mds"]
+    assert len(shard_bytes(tmp_path / "out")) == 1 and stored_documents(tmp_path / "out/train") == ["x"]
     (tmp_path / "out/train/notes.txt").write_text("mine")
     with pytest.raises(UserError, match=r"notes\.txt is not part of a data set"):
         prepare([path], tmp_path / "out", overwrite=True)

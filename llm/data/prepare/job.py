@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,12 @@ class Part(NamedTuple):
     @property
     def folder_name(self) -> str:
         return f"part-{self.number:05}-of-{self.total:05}"
+
+    def split_folders(self) -> dict[str, str]:
+        """Return the folder, within the output, that this part writes for each split."""
+        if self.total == 1:
+            return {"train": "train", "val": "val"}
+        return {"train": f"train/{self.folder_name}", "val": f"val/{self.folder_name}"}
 
 
 WHOLE_INPUT = Part(1, 1)
@@ -158,8 +165,25 @@ class PrepareJob:
     @functools.cached_property
     def key(self) -> str:
         """A hash of this part's input and the settings. Jobs with equal keys write equal shards."""
-        contents = [(file.content_id(), file.format, is_validation) for file, is_validation in self.part_files]
+        contents = [(self._content_id(file), file.format, is_validation) for file, is_validation in self.part_files]
         return checksum(json.dumps([contents, self.settings, self.part], sort_keys=True).encode())
+
+    def input_hash(self, file: InputFile) -> str:
+        """A short hash of an input file's content."""
+        return checksum(self._content_id(file).encode())[:20]
+
+    def input_hashes(self) -> dict[str, str]:
+        """The hash of each file that this part reads, by its full name."""
+        return {input_name(file): self.input_hash(file) for file, _ in self.part_files}
+
+    def _content_id(self, file: InputFile) -> str:
+        if file.name not in self._content_ids:
+            self._content_ids[file.name] = file.content_id()  # which reads all of a local file
+        return self._content_ids[file.name]
+
+    @functools.cached_property
+    def _content_ids(self) -> dict[str, str]:
+        return {}
 
     def describe(self) -> dict[str, Any]:
         """Return the `job` entry of `dataset.json`. By `whole`, `merge` checks that all parts had the same input."""
@@ -170,12 +194,6 @@ class PrepareJob:
             "key": self.key,
             "whole": checksum(json.dumps(file_sizes).encode()),
         }
-
-    def split_folders(self) -> dict[str, str]:
-        """Return the folder, within the output, that this job writes for each split."""
-        if self.part.total == 1:
-            return {"train": "train", "val": "val"}
-        return {"train": f"train/{self.part.folder_name}", "val": f"val/{self.part.folder_name}"}
 
     def records(self, start: InputCursor, on_progress: OnProgress | None) -> Iterator[tuple[RecordOrigin, Content]]:
         """Yield this part's records from `start` on."""
@@ -216,6 +234,11 @@ class PrepareJob:
                     characters_left -= len(text)
                 if characters_left <= 0:
                     return
+
+
+def input_name(file: InputFile) -> str:
+    """A file's name, whatever the working directory."""
+    return file.name if "://" in file.name else os.path.abspath(file.name)
 
 
 def _texts_of(content: Content, file_name: str) -> list[str]:

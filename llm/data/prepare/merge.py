@@ -1,12 +1,14 @@
 """`dalsegno merge`: make one data set of the parts that several machines prepared. No shard is moved."""
 
+import itertools
 import re
 from typing import Any
 
-from llm.data.dataset import Split, commit_split, open_split
+from llm.data.dataset import DESCRIPTION_FILE, Split, open_split
+from llm.data.index import read_index
 from llm.data.prepare.job import Part
-from llm.data.prepare.pipeline import build_report
-from llm.data.prepare.records import CHANGES
+from llm.data.prepare.output import NewSplit, Output
+from llm.data.prepare.report import add_up, build_report
 from llm.errors import UserError
 from llm.stores import Store, open_store
 
@@ -16,7 +18,11 @@ _PART_FILE = re.compile(r"train/part-\d+-of-(\d+)/")
 def merge(location: str) -> dict[str, Any]:
     """Write an index and a description that cover all the parts at `location`, and return the data set's report."""
     store = open_store(location)
+    output = Output(store)
+    output.finish_replacing()
     parts = _find_parts(store, location)
+    for part in parts:
+        Output(store, part.split_folders()).finish_replacing()
     val_splits = _open_finished_splits(store, "val", parts)
     train_splits = _open_finished_splits(store, "train", parts)
     unfinished = [str(part.number) for part in parts if part not in train_splits]
@@ -30,23 +36,35 @@ def merge(location: str) -> dict[str, Any]:
     tokenizer = first_split.tokenizer()
     assert tokenizer is not None
 
-    # Training comes last, because its index is what marks the data set as complete.
     splits_by_name = {"val": val_splits, "train": train_splits}
-    description = dict(_description(first_split))
-    description["tokens_in"] = _total(train_splits, "tokens_in")
-    description["skipped_records"] = _total(train_splits, "skipped_records")
-    for key in CHANGES:
-        description[key] = sum(_description(split).get(key, 0) for split in train_splits.values())
-    if "chat" in description:
-        counts_by_part = [_description(split)["chat"]["counts"] for split in train_splits.values()]
-        chat_counts = {key: sum(counts[key] for counts in counts_by_part) for key in counts_by_part[0]}
-        description["chat"] = description["chat"] | {"counts": chat_counts}
+    description = add_up([_description(split) for split in train_splits.values()])
     description["splits"] = [name for name, splits in splits_by_name.items() if splits]
+    merged = {}
     for split_name in description["splits"]:
         splits = splits_by_name[split_name]
         counts = {"documents": _total(splits, "documents"), "tokens": _total(splits, "tokens")}
-        commit_split(store, split_name, _merged_shards(splits), description | counts, tokenizer)
-    return build_report(store, {"train": "train", "val": "val"})
+        merged[split_name] = NewSplit(_merged_shards(splits), description | counts)
+    if not _has_grown_from(store, merged["train"]):
+        output.publish(merged, tokenizer, _merged_inputs(store, parts))
+    return build_report(output)
+
+
+def _has_grown_from(store: Store, merged: NewSplit) -> bool:
+    """Whether these very parts were merged before, and then had files appended, which merging again would drop."""
+    if "appended" not in (store.read_json(f"train/{DESCRIPTION_FILE}") or {}):
+        return False
+    shards = read_index(open_store(f"{store.url}/train")) or ()
+    return [shard.entry() for shard in itertools.islice(shards, len(merged.shards))] == merged.shards
+
+
+def _merged_inputs(store: Store, parts: list[Part]) -> dict[str, str] | None:
+    inputs: dict[str, str] = {}
+    for part in parts:
+        part_inputs = Output(store, part.split_folders()).read_inputs()
+        if part_inputs is None:
+            return None
+        inputs |= part_inputs
+    return inputs
 
 
 def _find_parts(store: Store, location: str) -> list[Part]:
@@ -56,6 +74,10 @@ def _find_parts(store: Store, location: str) -> list[Part]:
         match = _PART_FILE.match(key)
         if match:
             totals.add(int(match[1]))
+    if len(totals) == 2:  # the parts of a merged set stay until the new ones take its place
+        for shard in itertools.islice(read_index(open_store(f"{store.url}/train")) or (), 1):
+            match = _PART_FILE.match(f"train/{shard.raw.basename}")
+            totals.discard(int(match[1]) if match else 0)
     if len(totals) != 1:
         contents = f"parts of {len(totals)} different divisions" if totals else "no parts"
         raise UserError(f"{location} holds {contents}. Prepare into one folder with --part 1/n to n/n.")

@@ -5,7 +5,7 @@ import io
 import json
 import logging
 import zipfile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,9 +16,10 @@ from llm.data.prepare.best_fit import ExamplePool, Row
 from llm.data.prepare.chat_encoder import ChatExamples, UnusedConversation
 from llm.data.prepare.encoder import Encoded
 from llm.data.prepare.job import InputCursor, PrepareJob, RecordOrigin
+from llm.data.prepare.output import Output
 from llm.data.prepare.records import BadRecord, LabeledExample
 from llm.errors import UserError
-from llm.stores import Store, retry
+from llm.stores import retry
 
 log = logging.getLogger("dalsegno")
 
@@ -28,6 +29,13 @@ CHAT_COUNTS = ("too_long", "no_assistant_turn", "split_conversations")
 _RECORD_KINDS = {"documents": "plain documents", "examples": "examples with labels", "chat": "conversations"}
 
 
+class ExistingSet(NamedTuple):
+    """What the documents that are added to a data set must respect."""
+
+    record_kind: str
+    held_out_hashes: np.ndarray  # the `document_hash` of each validation document, sorted
+
+
 class Packer:
     """One pass over a job's records, with a shard writer for each split.
 
@@ -35,14 +43,22 @@ class Packer:
     token ids, so copies of a document never land in both splits, whatever their file format or part.
     """
 
-    def __init__(self, store: Store, job: PrepareJob, dtype: np.dtype, val_threshold: float) -> None:
-        self.store = store
+    def __init__(
+        self, output: Output, job: PrepareJob, dtype: np.dtype, val_threshold: float, adds_to: ExistingSet | None = None
+    ) -> None:
+        self.store = output.store
         self.config = job.config
+        first_numbers = output.first_shard_numbers()
+        # Progress is resumed only by the same job, beside the same older shards.
         self.job_key = job.key_with_template
+        if adds_to is not None or any(first_numbers.values()):
+            self.job_key += json.dumps([first_numbers, adds_to is not None], sort_keys=True)
         self.val_threshold = val_threshold
-        folders = job.split_folders()
+        folders = output.folders
         self.writers = {
-            split_name: mds.SplitWriter(store, folder, job.seq_len, dtype, job.config.shard_size)
+            split_name: mds.SplitWriter(
+                self.store, folder, job.seq_len, dtype, job.config.shard_size, first_numbers[split_name]
+            )
             for split_name, folder in folders.items()
         }
         self._pools = {split_name: ExamplePool(job.seq_len) for split_name in folders}
@@ -55,7 +71,9 @@ class Packer:
         self.num_skipped_records = 0
         self.num_empty_documents = 0
         self.changes: collections.Counter[str] = collections.Counter()  # what the readers changed in the input
-        self.record_kind: str | None = None  # a key of _RECORD_KINDS, from the first record on
+        self.record_kind = adds_to.record_kind if adds_to else None  # a key of _RECORD_KINDS, from the first record on
+        self._held_out_hashes = adds_to.held_out_hashes if adds_to else np.empty(0)
+        self.num_held_out_copies = 0
         self.chat_counts = dict.fromkeys(CHAT_COUNTS, 0)
         self._num_special_tokens = [job.config.bos, job.config.eos].count(True)  # in each document
         self._num_shards_at_last_save = 0
@@ -82,8 +100,9 @@ class Packer:
         else:
             self._check_kind("documents", origin)
             split_name = self._assign_split(encoded, origin)
-            self.num_tokens_read += len(encoded)
-            self.writers[split_name].add_tokens(encoded)
+            if split_name is not None:
+                self.num_tokens_read += len(encoded)
+                self.writers[split_name].add_tokens(encoded)
 
     def _check_kind(self, kind: str, origin: RecordOrigin) -> None:
         if self.record_kind is not None and self.record_kind != kind:
@@ -93,22 +112,29 @@ class Packer:
             )
         self.record_kind = kind
 
-    def _assign_split(self, token_ids: np.ndarray, origin: RecordOrigin) -> str:
-        """Choose a document's split, and count the document."""
-        document_hash = _hash_to_unit_interval(token_ids)
-        self.lowest_hash = min(self.lowest_hash, document_hash)
-        self.highest_hash = max(self.highest_hash, document_hash)
+    def _assign_split(self, token_ids: np.ndarray, origin: RecordOrigin) -> str | None:
+        """Choose a document's split, and count the document. None for a copy of one that is held out already."""
+        hash_value = document_hash(token_ids)
+        if len(self._held_out_hashes):
+            index = np.searchsorted(self._held_out_hashes, hash_value)
+            if index < len(self._held_out_hashes) and self._held_out_hashes[index] == hash_value:
+                self.num_held_out_copies += 1
+                return None
+        self.lowest_hash = min(self.lowest_hash, hash_value)
+        self.highest_hash = max(self.highest_hash, hash_value)
         if origin.changes:
             self.changes.update(origin.changes)
         if len(token_ids) <= self._num_special_tokens:
             self.num_empty_documents += 1
-        split_name = "val" if origin.is_validation or document_hash < self.val_threshold else "train"
+        split_name = "val" if origin.is_validation or hash_value < self.val_threshold else "train"
         self.writers[split_name].num_documents += 1
         return split_name
 
     def _add_examples(self, examples: list[LabeledExample], origin: RecordOrigin) -> None:
         """Write the examples of one record, all to the same split."""
         split_name = self._assign_split(examples[-1].token_ids, origin)
+        if split_name is None:
+            return
         writer = self.writers[split_name]
         for example in examples:
             self.num_tokens_read += len(example.token_ids)
@@ -149,6 +175,7 @@ class Packer:
             "changes": self.changes,
             "kind": self.record_kind,
             "chat": self.chat_counts,
+            "held_out_copies": self.num_held_out_copies,
         }
         pending_rows: dict[str, Any] = {}
         for split_name, writer in self.writers.items():
@@ -185,10 +212,11 @@ class Packer:
             pool_state = {name.removeprefix(prefix): data for name, data in members.items() if name.startswith(prefix)}
             if pool_state:
                 self._pools[split_name].load_state_dict(pool_state, writer.dtype)
-        # Release 1 stored neither of these.
+        # Release 1 stored none of these.
         has_labels = any(writer.has_labels for writer in self.writers.values())
         self.record_kind = state.get("kind", "examples" if has_labels else "documents")
         self.chat_counts = state.get("chat", self.chat_counts)
+        self.num_held_out_copies = state.get("held_out_copies", 0)
         return True
 
     def finish(self) -> None:
@@ -207,6 +235,14 @@ def _write_rows(writer: mds.SplitWriter, rows: list[Row]) -> None:
         writer.add_examples([example.token_ids for example in row], [example.labels for example in row])
 
 
-def _hash_to_unit_interval(token_ids: np.ndarray) -> float:
+def record_kind_of(description: dict[str, Any]) -> str:
+    """Which kind of record a data set was made from."""
+    if "chat" in description:
+        return "chat"
+    return "examples" if description["kind"] == "examples" else "documents"
+
+
+def document_hash(token_ids: np.ndarray) -> float:
+    """A hash of a document's token ids, as a number in [0, 1)."""
     top_53_bits = xxhash.xxh3_64_intdigest(token_ids.data) >> 11  # as many as a float holds exactly
     return top_53_bits / 2**53

@@ -7,31 +7,24 @@ import json
 import logging
 import math
 import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from llm.data import mds
-from llm.data.dataset import DESCRIPTION_FILE, PROGRESS_FILE, TOKENIZER_FILE, commit_split, open_split
+from llm.data.dataset import DESCRIPTION_FILE, open_split
 from llm.data.index import INDEX_FILE
 from llm.data.prepare.encoder import RecordEncoder
 from llm.data.prepare.job import OnProgress, PrepareJob
-from llm.data.prepare.packing import Packer
+from llm.data.prepare.output import NewSplit, Output
+from llm.data.prepare.packing import ExistingSet, Packer
 from llm.data.prepare.records import CHANGES
+from llm.data.prepare.report import build_report, describe_left_out
 from llm.data.tokenizer import Tokenizer, train_tokenizer
 from llm.errors import RunError, UserError
-from llm.stores import Store, open_store, retry
-from llm.stores.base import Entry
+from llm.stores import Store, open_store
 
 log = logging.getLogger("dalsegno")
 
 DEFAULT_VAL_FRACTION = 0.01
-# Every file that this command writes into a split's folder, including one whose write was interrupted.
-_DATA_SET_FILE = re.compile(
-    r"(part-\d+-of-\d+/)?"
-    rf"(shard\.\d+\.mds|{INDEX_FILE}|{DESCRIPTION_FILE}|{TOKENIZER_FILE}|{PROGRESS_FILE})"
-    r"(\..*partial)?"
-)
 
 
 def prepare(
@@ -44,75 +37,37 @@ def prepare(
 ) -> dict[str, Any]:
     """Write the data set, or finish writing it after an interruption, and return its report."""
     store = open_store(out)
-    folders = job.split_folders()
+    output = Output(store, job.part.split_folders())
     if job.val_inputs and job.config.val_fraction:
         raise UserError("Give --val or --val-fraction, not both.")
 
-    existing_description = store.read_json(f"{folders['train']}/{DESCRIPTION_FILE}") or {}
-    existing_files = _list_files(store, folders.values())
-    if not overwrite and _is_up_to_date(store, job, existing_description, existing_files):
+    Output(store).finish_replacing()
+    if job.part.total > 1:
+        output.finish_replacing()
+    if not overwrite and _is_up_to_date(output, job):
         log.info(f"{out} is up to date.")
-        return build_report(store, folders)
-    _refuse_unrelated_files(store, existing_files)
+        return build_report(output)
+    output.refuse_unrelated_files()
     if not overwrite:
         _refuse_other_data_set(store, job)
 
     tokenizer = _load_or_train_tokenizer(job)
     encoder = RecordEncoder(tokenizer, job.config, job.seq_len)
-    write_shards = functools.partial(_write_shards, store, job, encoder, workers or usable_cores(), progress)
+    write = functools.partial(write_shards, output, job, encoder, workers, progress)
 
     val_fraction = _val_fraction(job)
-    packer = write_shards(val_threshold=val_fraction, resume=True)
-    if packer.num_tokens_read == 0 and packer.record_kind == "chat":
-        raise UserError(describe_left_out(", ".join(job.inputs), packer.chat_counts, job.seq_len) + " None is left.")
-    if packer.num_tokens_read == 0:
-        scope = " for this part" if job.part.total > 1 else ""
-        raise UserError(f"There is no document in {', '.join(job.inputs)}{scope}.")
-
+    packer = write(val_threshold=val_fraction, resume=True)
     has_empty_split = any(writer.num_tokens == 0 for writer in packer.writers.values())
     if has_empty_split and val_fraction and job.part.total == 1:
         val_threshold = _threshold_to_fill_both_splits(packer, val_is_required=job.config.val_fraction is not None)
         # A single document that went to training is already where it belongs.
         if val_threshold > 0 or packer.writers["val"].num_tokens > 0:
-            packer = write_shards(val_threshold=val_threshold, resume=False)
+            packer = write(val_threshold=val_threshold, resume=False)
 
     if packer.record_kind == "chat":
         tokenizer = _with_stop_id(tokenizer, encoder.chat.end_of_turn_id())
-    _commit(job, packer, tokenizer)
-    return build_report(store, folders)
-
-
-def build_report(store: Store, folders: dict[str, str]) -> dict[str, Any]:
-    """Summarize a finished data set, given the folder of each split. This is what `prepare` and `merge` print."""
-    descriptions = {name: store.read_json(f"{folder}/{DESCRIPTION_FILE}") for name, folder in folders.items()}
-    count_keys = ("documents", "tokens", "rows")
-    split_counts = {}
-    for split_name, description in descriptions.items():
-        if description:
-            split_counts[split_name] = {key: description[key] for key in count_keys}
-
-    report: dict[str, Any] = {"path": store.url}
-    for key in count_keys:
-        report[key] = sum(counts[key] for counts in split_counts.values())
-    for key in ("tokens_in", "skipped_records", "dtype", "seq_len", "kind", "tokenizer"):
-        report[key] = descriptions["train"][key]
-    for key in CHANGES:
-        report[key] = descriptions["train"].get(key, 0)
-    report |= descriptions["train"].get("chat", {}).get("counts", {})
-    if report["kind"] == "examples":
-        report["fill"] = report["tokens"] / (report["rows"] * report["seq_len"])
-    report["splits"] = split_counts
-    return report
-
-
-def describe_left_out(name: str, chat_counts: dict[str, int], seq_len: int) -> str:
-    """Say how many conversations of an input were left out and why, or return "" if none was."""
-    reasons = []
-    if chat_counts.get("too_long"):
-        reasons.append(f"{chat_counts['too_long']:,} longer than the sequence length of {seq_len:,} tokens")
-    if chat_counts.get("no_assistant_turn"):
-        reasons.append(f"{chat_counts['no_assistant_turn']:,} with no assistant turn to train on")
-    return f"Conversations of {name} are left out: {', and '.join(reasons)}." if reasons else ""
+    output.publish(describe_splits(job, packer), tokenizer, job.input_hashes())
+    return build_report(output)
 
 
 def usable_cores() -> int:
@@ -122,19 +77,15 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def _list_files(store: Store, folders: Iterable[str]) -> dict[str, Entry]:
-    files: dict[str, Entry] = {}
-    for folder in folders:
-        files.update(store.list(folder))
-    return files
-
-
-def _is_up_to_date(store: Store, job: PrepareJob, description: dict[str, Any], files: dict[str, Entry]) -> bool:
+def _is_up_to_date(output: Output, job: PrepareJob) -> bool:
     """Whether the store holds this very job's data set, with every shard present and of the right size."""
+    store = output.store
+    description = store.read_json(f"{output.folders['train']}/{DESCRIPTION_FILE}") or {}
     if description.get("job", {}).get("key") != job.key or _has_other_template(description, job):
         return False
+    files = output.files()
     for split_name in description["splits"]:
-        folder = job.split_folders()[split_name]
+        folder = job.part.split_folders()[split_name]
         split = open_split(f"{store.url}/{folder}")
         if split is None:
             return False
@@ -149,36 +100,21 @@ def _has_other_template(description: dict[str, Any], job: PrepareJob) -> bool:
     return "chat" in description and description["chat"]["key"] != job.chat_key
 
 
-def _refuse_unrelated_files(store: Store, existing_files: Iterable[str]) -> None:
-    """Refuse an output folder with files that this command did not write. Not even `--overwrite` deletes those."""
-    unrelated_files = []
-    for key in existing_files:
-        name_within_split = key.partition("/")[2]
-        if not _DATA_SET_FILE.fullmatch(name_within_split):
-            unrelated_files.append(key)
-    if not unrelated_files and store.read_json(INDEX_FILE) is not None:
-        unrelated_files.append(INDEX_FILE)  # the output folder is itself a split
-    if unrelated_files:
-        raise UserError(
-            f"{store.url}/{unrelated_files[0]} is not part of a data set that this command made. Choose another --out."
-        )
-
-
 def _refuse_other_data_set(store: Store, job: PrepareJob) -> None:
     """Refuse to replace a data set made from other paths or settings, since a run may depend on it.
 
-    Input that was edited in place does replace its own data set.
+    Input that was edited in place does replace its own data set, unless other files were appended to that.
     """
     this_job = json.loads(json.dumps(job.describe()))  # as it would be read back
-    for folder in {"train", job.split_folders()["train"]}:
+    for folder in {"train", job.part.split_folders()["train"]}:
         description = store.read_json(f"{folder}/{DESCRIPTION_FILE}") or {}
         stored_job = description.get("job", {})
         differs = any(stored_job.get(key) != this_job[key] for key in ("inputs", "settings"))
-        differs = differs or _has_other_template(description, job)
+        differs = differs or _has_other_template(description, job) or "appended" in description
         if differs and store.read_json(f"{folder}/{INDEX_FILE}"):
             raise UserError(
                 f"{store.url} holds a data set made from other inputs or settings. "
-                "Choose another --out, or give --overwrite."
+                "Choose another --out, or give --overwrite to replace it, or --append to add to it."
             )
 
 
@@ -204,39 +140,42 @@ def _val_fraction(job: PrepareJob) -> float:
     return DEFAULT_VAL_FRACTION
 
 
-def _write_shards(
-    store: Store,
+def write_shards(
+    output: Output,
     job: PrepareJob,
     encoder: RecordEncoder,
-    num_workers: int,
+    num_workers: int | None,
     on_progress: OnProgress | None,
     *,
     val_threshold: float,
     resume: bool,
+    adds_to: ExistingSet | None = None,
 ) -> Packer:
     """Read, tokenize and pack the input once. The packer that is returned has the counts and the list of shards."""
-    packer = Packer(store, job, encoder.dtype, val_threshold)
+    packer = Packer(output, job, encoder.dtype, val_threshold, adds_to)
     if resume and packer.resume():
         log.info(f"Resuming after the {packer.num_tokens_read:,} tokens that an earlier run of this command wrote.")
     else:
-        _delete_output(store, job)
+        output.delete_unfinished()
 
     with contextlib.closing(packer), _disable_tokenizers_parallelism():
         records = job.records(packer.cursor, on_progress)
-        for batch in encoder.encode_all(records, num_workers):
+        for batch in encoder.encode_all(records, num_workers or usable_cores()):
             for origin, encoded in batch:
                 packer.add(encoded, origin)
             last_origin, _ = batch[-1]
             packer.save_progress(last_origin.next_cursor)
         packer.finish()
+
+    if packer.num_tokens_read == 0:
+        inputs = ", ".join(job.inputs)
+        if left_out := describe_left_out(inputs, packer.chat_counts, job.seq_len):
+            raise UserError(f"{left_out} None is left.")
+        if packer.num_held_out_copies:
+            raise UserError(f"Every document in {inputs} is in the validation split already, so none is added.")
+        scope = " for this part" if job.part.total > 1 else ""
+        raise UserError(f"There is no document in {inputs}{scope}.")
     return packer
-
-
-def _delete_output(store: Store, job: PrepareJob) -> None:
-    """Empty the job's folders. The indexes go first, a merged one too, so that what is left never looks complete."""
-    folders = job.split_folders().values()
-    store.delete([f"{folder}/{INDEX_FILE}" for folder in ("train", "val", *folders)])
-    store.delete(list(_list_files(store, folders)))
 
 
 @contextlib.contextmanager
@@ -267,8 +206,8 @@ def _threshold_to_fill_both_splits(packer: Packer, val_is_required: bool) -> flo
     return 0.0
 
 
-def _commit(job: PrepareJob, packer: Packer, tokenizer: Tokenizer) -> None:
-    """Check the counts, then write each split's tokenizer, description and index."""
+def describe_splits(job: PrepareJob, packer: Packer) -> dict[str, NewSplit]:
+    """Check the counts, and return each split that has any rows, with its description."""
     num_tokens_written = sum(writer.num_tokens for writer in packer.writers.values())
     if num_tokens_written != packer.num_tokens_read:
         raise RunError(
@@ -282,7 +221,7 @@ def _commit(job: PrepareJob, packer: Packer, tokenizer: Tokenizer) -> None:
     if left_out := describe_left_out(", ".join(job.inputs), packer.chat_counts, job.seq_len):
         log.warning(left_out)
 
-    # Training comes last, because its index is what marks the data set as complete.
+    splits = {}
     split_names = [name for name in ("val", "train") if packer.writers[name].num_tokens]
     for split_name in split_names:
         writer = packer.writers[split_name]
@@ -304,6 +243,5 @@ def _commit(job: PrepareJob, packer: Packer, tokenizer: Tokenizer) -> None:
             description["chat"] = {"key": job.chat_key, "counts": packer.chat_counts}
         if writer.has_labels and job.config.pack:
             description["packed_examples"] = True
-        commit = functools.partial(commit_split, packer.store, writer.folder, writer.shards, description, tokenizer)
-        retry(commit, mds.UPLOAD_TIMEOUT)
-    packer.store.delete([packer.progress_file])
+        splits[split_name] = NewSplit(writer.shards, description)
+    return splits

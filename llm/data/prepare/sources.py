@@ -15,7 +15,8 @@ from llm.data.dataset import PreparedDataset, Split, open_dataset
 from llm.data.index import INDEX_FILE
 from llm.data.prepare.inputs import InputNotFound
 from llm.data.prepare.job import PrepareJob
-from llm.data.prepare.pipeline import describe_left_out, prepare
+from llm.data.prepare.pipeline import prepare
+from llm.data.prepare.report import describe_left_out
 from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.errors import UserError
 from llm.stores import cache_root
