@@ -30,7 +30,7 @@ def _call_as_rank(environment: dict[str, str], function: Callable[..., Any], *ar
 def _run_rank(endpoint: str, cache: Path, function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function of `scale_rank` in a new process, which has done its imports and has an empty shard cache."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.scale"])
+    context.set_forkserver_preload(["benchmarks.scale_rank"])
     environment = CREDENTIALS | {"AWS_ENDPOINT_URL": endpoint, "AWS_ENDPOINT_URL_S3": endpoint}
     environment["DALSEGNO_CACHE"] = str(cache)
     with context.Pool(1) as pool:  # leaving it ends the process, with whatever it still prefetches

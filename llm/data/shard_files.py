@@ -13,6 +13,7 @@ from llm.stores import Store
 REPAIR_ADVICE = "Restore it from a copy, or prepare the data again with --overwrite."
 
 _CHUNK_BYTES = 4 * 2**20
+_RANGE_BYTES = 8 * 2**20  # of one request to a store
 _SAMPLE_BYTES = 256 * 2**10
 _MAX_SNAPPY_RATIO = 32  # the format cannot compress by more than 64 to 3
 _ARROW_CODECS = {"br": "brotli", "bz2": "bz2", "gz": "gzip", "zstd": "zstd"}
@@ -37,14 +38,14 @@ def find_problem(source: BinaryIO, file: ShardFile) -> str | None:
 
 def copy_shard(store: Store, shard: Shard, target: BinaryIO) -> None:
     """Write a shard to `target`, decompressed if need be. Raises Corrupt unless it matches the index."""
-    with _open_stored(store, shard.stored) as source:
-        if shard.zip is None:
-            problem = _copy_and_check(_chunks(source), shard.raw, target)
-        else:
-            with tempfile.TemporaryFile() as compressed:
-                problem = _copy_and_check(_chunks(source), shard.zip, compressed)
-                if problem is None:
-                    problem = _decompress(compressed, shard, target)
+    chunks = _stored_chunks(store, shard.stored)
+    if shard.zip is None:
+        problem = _copy_and_check(chunks, shard.raw, target)
+    else:
+        with tempfile.TemporaryFile() as compressed:
+            problem = _copy_and_check(chunks, shard.zip, compressed)
+            if problem is None:
+                problem = _decompress(compressed, shard, target)
     if problem is not None:
         raise damaged_shard(store, shard.stored, problem)
     target.flush()
@@ -92,6 +93,13 @@ def _open_stored(store: Store, file: ShardFile) -> Iterator[BinaryIO]:
         yield source
 
 
+def _stored_chunks(store: Store, file: ShardFile) -> Iterator[memoryview]:
+    """Read by ranges, since a buffered file would copy each of them twice."""
+    with _open_stored(store, file):
+        for start in range(0, file.bytes, _RANGE_BYTES):
+            yield memoryview(store.read_range(file.basename, start, min(start + _RANGE_BYTES, file.bytes)))
+
+
 def _chunks(source: BinaryIO) -> Iterator[bytes]:
     source.seek(0)
     while chunk := source.read(_CHUNK_BYTES):
@@ -102,7 +110,7 @@ def _size_problem(size: int, file: ShardFile) -> str | None:
     return None if size == file.bytes else f"has {size:,} bytes in place of {file.bytes:,}"
 
 
-def _copy_and_check(chunks: Iterable[bytes], file: ShardFile, target: BinaryIO | None) -> str | None:
+def _copy_and_check(chunks: Iterable[bytes | memoryview], file: ShardFile, target: BinaryIO | None) -> str | None:
     """Pass a file's content on to `target`, and say what is wrong with it. It stops at the size in the index."""
     algorithm = max(file.hashes, default=None)  # one is enough, and the fast xxhash family sorts last
     digest = HASH_FUNCTIONS[algorithm]() if algorithm else None
@@ -115,6 +123,7 @@ def _copy_and_check(chunks: Iterable[bytes], file: ShardFile, target: BinaryIO |
             digest.update(chunk)
         if target is not None:
             target.write(chunk)
+        del chunk  # or two would be in memory while the next one arrives
     problem = _size_problem(size, file)
     if problem is None and algorithm and digest is not None and digest.hexdigest() != file.hashes[algorithm]:
         return "does not match its checksum"

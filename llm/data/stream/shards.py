@@ -19,7 +19,7 @@ from llm.errors import Corrupt, UserError
 from llm.stores import cache_root, retry
 from llm.stores.base import checksum
 
-FETCH_THREADS = 8
+FETCH_THREADS = 16  # by default a shuffle block spans about as many shards, all of which are needed at once
 
 
 class _ShardId(NamedTuple):
