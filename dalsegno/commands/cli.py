@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from dalsegno import __version__, messages
-from dalsegno.commands import data, doctor, models, report, training
+from dalsegno.commands import batch, data, doctor, models, report, training
 from llm.errors import RunError
 from llm.stores.credentials import redact
 
@@ -25,6 +25,7 @@ app.command()(models.export)
 app.command()(models.average)
 app.command()(report.report)
 app.command()(data.inspect)
+app.command()(batch.batch)
 app.command()(doctor.doctor)
 
 

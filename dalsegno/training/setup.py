@@ -139,7 +139,14 @@ def build_setup(config: RunConfig) -> Setup:
     if packed_sources:
         cause = f"The source {packed_sources[0]} has several examples in a row"
         check_document_masking(mixer_classes(config.model), cause, remedy="Prepare it without --pack")
-    has_boundaries = [any(stage.weights.get(name, 0) != 0 for name in packed_sources) for stage in schedule.stages]
+    joined_sources = datasets.joined_examples(stages)
+    if joined_sources:
+        cause = f"max_seq_len joins several examples of {joined_sources[0]} in a sequence"
+        check_document_masking(mixer_classes(config.model), cause, remedy="Prepare it with that --seq-len")
+    has_boundaries = [
+        any(name in packed_sources or datasets.train[name].joins_examples(stage.seq_len) for name in stage.mixture)
+        for stage in schedule.stages
+    ]
     check_causality(config.model, config.longest_seq_len, objective.head_spec)
     data = build_loaders(
         config.data,
@@ -156,7 +163,7 @@ def build_setup(config: RunConfig) -> Setup:
     local_peak_flops, peak_flops_origin = peak_flops(machine.device, machine.dtype)
     microbatch_sizes = MicrobatchSizer(config, machine, parallel_dims).choose(schedule, start_step)
     num_shapes = len({stage.batch_shape for stage in schedule.stages})
-    if packed_sources:
+    if packed_sources or joined_sources:
         num_shapes *= 2  # a batch with boundaries and one without are different graphs
     if num_shapes > 1:
         raise_recompile_limit(num_shapes * MAX_COMPILED_GRAPHS)

@@ -1,6 +1,5 @@
 """Pads and masks sequences, and stacks them into a batch."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,10 +8,9 @@ import torch
 from llm.batch import Batch
 from llm.config.data import DataConfig
 from llm.data.mds import IGNORE_INDEX
-from llm.data.stream.sample import Sample, join_samples
+from llm.data.stream.sample import Sample
+from llm.data.stream.target_masks import TargetMasks
 from llm.errors import UserError
-
-log = logging.getLogger("dalsegno")
 
 
 class Collator:
@@ -36,7 +34,7 @@ class Collator:
         self.vocab_size = vocab_size
         self.eos_id = eos_id
         self.bos_id = bos_id
-        self._warned_of_repeated_separator = False
+        self.target_masks = TargetMasks(config)
 
     def __call__(self, samples: Sequence[Sample], positions: Sequence[int], urls: Sequence[str]) -> Batch:
         """Collate `samples`, given each one's position in the stream and, for messages, the URL of its split."""
@@ -47,7 +45,7 @@ class Collator:
         lengths = np.zeros(len(samples), np.int64)
         is_boundary = np.zeros(shape, bool)
         for index, sample in enumerate(samples):
-            sample = self._mask_each_example(sample)
+            sample = self.target_masks.apply(sample)
             length = len(sample.token_ids)
             input_ids[index, :length] = sample.token_ids
             labels[index, :length] = sample.token_ids if sample.labels is None else sample.labels
@@ -77,43 +75,6 @@ class Collator:
             batch["documents"] = torch.from_numpy(document_ids)
             batch["max_documents"] = int(documents_per_sequence.max())
         return batch
-
-    def _mask_each_example(self, sample: Sample) -> Sample:
-        """Apply the target masks between each two boundaries, so that an example is scored as it would be alone."""
-        if self.config.target_mask_left is None and self.config.target_mask_individual is None:
-            return sample
-        return join_samples([self._apply_target_masks(piece) for piece in sample.split_at_boundaries()])
-
-    def _apply_target_masks(self, sample: Sample) -> Sample:
-        """Return a sample's token ids and labels with open_lm's `target_mask_*` options applied.
-
-        `squash_mask_left` removes the separator here, before the objective shifts the labels.
-        """
-        token_ids = sample.token_ids.astype(np.int64)
-        labels = token_ids.copy() if sample.labels is None else sample.labels.astype(np.int64)
-
-        separator_id = self.config.target_mask_left
-        if separator_id is not None and separator_id in token_ids:
-            separator_positions = np.flatnonzero(token_ids == separator_id)
-            if len(separator_positions) > 1 and not self._warned_of_repeated_separator:
-                self._warned_of_repeated_separator = True
-                log.warning(
-                    f"A sequence has the separator {separator_id} {len(separator_positions)} times; "
-                    "all up to the last is masked."
-                )
-            labels[: separator_positions[-1] + 1] = IGNORE_INDEX
-            if self.config.squash_mask_left:
-                token_ids = np.delete(token_ids, separator_positions)
-                labels = np.delete(labels, separator_positions)
-
-        masked_id = self.config.target_mask_individual
-        if masked_id is not None:
-            labels[labels == masked_id] = IGNORE_INDEX
-            # Repeats of it at the end of the sequence are padding.
-            length = np.flatnonzero(token_ids != masked_id).max(initial=-1) + 1
-            token_ids = token_ids[:length]
-            labels = labels[:length]
-        return Sample(token_ids, labels)
 
     def _check_vocabulary(self, token_ids: np.ndarray, urls: Sequence[str]) -> None:
         if token_ids.min() >= 0 and token_ids.max() < self.vocab_size:
