@@ -12,6 +12,7 @@ from dalsegno.config.run import RunConfig
 from llm.checkpoint.reader import Checkpoint, find_checkpoints, list_checkpoints
 from llm.checkpoint.records import RUN_FILE, RUN_VERSION, config_folder, read_rollbacks, record_key, record_numbers
 from llm.checkpoint.streams import StreamRecord, read_stream_record
+from llm.config.base import seconds
 from llm.data.dataset import Split, open_split
 from llm.data.prepare.sources import Sources, find_sources
 from llm.data.stream.order import Slot, Stream
@@ -178,15 +179,15 @@ def _find_all_sources(store: Store, config: RunConfig, paths: Mapping[str, str])
 class _RowPeeker:
     """Reads each row's own bytes from the store, since a batch touches too many shards to download them."""
 
-    def __init__(self, splits: Sequence[Split]) -> None:
-        self._reader = ShardReader(splits, cache_limit=None, store_timeout=None)
+    def __init__(self, splits: Sequence[Split], store_timeout: float) -> None:
+        self._reader = ShardReader(splits, cache_limit=None, store_timeout=store_timeout)
 
     def row(self, split: Split, index: int) -> Sample:
         return self._reader.peek(split, index)
 
 
 def _as_sources(splits: Mapping[str, Split], config: RunConfig) -> dict[str, Source]:
-    reader = _RowPeeker(list(splits.values()))
+    reader = _RowPeeker(list(splits.values()), seconds(config.store_timeout))
     return {name: Source(split, reader, config.data) for name, split in splits.items()}
 
 

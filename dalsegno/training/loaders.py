@@ -67,12 +67,12 @@ class Data:
             return
         loader.seek(plan, state["step"], state["position"])
         for trained in trained_sources(state):
-            split = loader.sources[trained.name].split
-            num_new_rows = int(split.shard_rows[trained.num_shards or split.num_shards :].sum())
+            source = loader.sources[trained.name]
+            num_new_rows = source.num_rows - (trained.num_rows_in(source) or 0)
             if num_new_rows:
                 log.info(
-                    f"The source {trained.name} has grown by {num_new_rows:,} rows. They are taken up after step "
-                    f"{state['step']}, before any row is read again."
+                    f"The source {trained.name} has grown by {num_new_rows:,} rows since it was last read. "
+                    "They are taken up from now on, before any row is read again."
                 )
 
     def stream_record(self) -> StreamRecord:

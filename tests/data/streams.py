@@ -23,9 +23,12 @@ class MadeUpSplit:
         self.content = content
         self.fingerprint = f"{content}-{self.num_shards}"
 
+    def fingerprint_of_first(self, num_shards):
+        return f"{self.content}-{num_shards}"
+
     def has_fingerprint(self, fingerprint, num_shards=None):
         num_shards = self.num_shards if num_shards is None else num_shards
-        return num_shards <= self.num_shards and fingerprint == f"{self.content}-{num_shards}"
+        return num_shards <= self.num_shards and fingerprint == self.fingerprint_of_first(num_shards)
 
 
 class AddressReader:

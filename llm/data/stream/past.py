@@ -21,8 +21,14 @@ class TrainedSource(NamedTuple):
     fingerprint: str  # of those shards
     draws: list[tuple[int, int]]  # for each segment, its sequence length and the number of sequences drawn
 
-    def is_held_by(self, source: Source) -> bool:
-        return source.split.has_fingerprint(self.fingerprint, self.num_shards)
+    def num_rows_in(self, source: Source) -> int | None:
+        """How many of the source's rows it had then. None if the source does not start with them."""
+        if self.num_shards is None:
+            earlier = source.as_it_was(self.fingerprint)
+            return None if earlier is None else earlier.num_rows
+        if not source.split.has_fingerprint(self.fingerprint, self.num_shards):
+            return None
+        return int(source.split.shard_rows[: self.num_shards].sum())
 
 
 def trained_sources(state: State) -> list[TrainedSource]:
@@ -53,11 +59,11 @@ def changed_sources(state: State, sources: Mapping[str, Source]) -> list[str]:
             if trained.name == "main":
                 problem += " (a lone data.path is called main)"
             problems.append(problem)
-        elif not trained.is_held_by(sources[trained.name]):
-            problem = f"{subject} has other content. It may only grow, by `dalsegno prepare --append`"
-            if trained.num_shards is None:
-                problem += ", once this release has saved a checkpoint of the run"
-            problems.append(problem)
+        elif trained.num_rows_in(sources[trained.name]) is None:
+            problems.append(
+                f"{subject} has other content. To add data to a run, grow a prepared set with "
+                "`dalsegno prepare MORE --out SET --append`, or add a source in a later stage"
+            )
     return problems
 
 
@@ -72,7 +78,7 @@ def describe_rereads(state: State, sources: Mapping[str, Source], plan: StreamPl
     for trained in trained_sources(state):
         for name, upcoming in to_read.items():
             source = sources[name]
-            if not trained.is_held_by(source):
+            if trained.num_rows_in(source) is None:
                 continue
             draws = trained.draws or [(state["config"]["max_seq_len"], state["position"])]
             num_rows = min(_rows_in(draws, source), _rows_in(upcoming.draws, source))
@@ -114,6 +120,8 @@ def stored_plan(state: State, sources: Mapping[str, Source], skipped_ranges: Seq
     config = state["config"]
     weights = {name: weight for name, (_, weight) in state["data"].items()}
     stage = Stage(config["global_train_batch_size"], config["max_seq_len"], weights)
+    # Any that is not found is refused by `changed_sources`.
+    sources = {name: sources[name].as_it_was(state["data"][name][0]) or sources[name] for name in weights}
     plan = release_1_plan(stage, sources, skipped_ranges)
     if state["step"] == 0 or plan.span_at(state["step"] - 1)[1] == state["position"]:
         return plan
@@ -136,7 +144,7 @@ def release_1_plan(
         sequence_weights[name] = token_weight * sources[name].num_sequences(stage.seq_len) / num_tokens
     total_weight = sum(sequence_weights.values())
     shares = tuple(
-        SourceShare(name, weight / total_weight, sources[name].split.num_shards, sources[name].split.fingerprint)
+        SourceShare(name, weight / total_weight, sources[name].num_shards, sources[name].fingerprint)
         for name, weight in sequence_weights.items()
     )
     segments = (Segment(0, stage.seq_len, shares, sequences_per_epoch(sources, stage), order_version=1),)

@@ -99,8 +99,8 @@ class _Planner:
     def _segment_for(self, stage: Stage) -> Segment:
         shares = []
         for name, share in sequence_shares(self.sources, stage).items():
-            split = self.sources[name].split
-            shares.append(SourceShare(name, float(share), split.num_shards, split.fingerprint))
+            source = self.sources[name]
+            shares.append(SourceShare(name, float(share), source.num_shards, source.fingerprint))
         return Segment(self.position, stage.seq_len, tuple(shares), sequences_per_epoch(self.sources, stage))
 
     def _begin_segment(self, segment: Segment) -> None:

@@ -1,5 +1,6 @@
 """`Source`: a split whose stored rows are cut or joined into sequences of any length."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple, Protocol
@@ -38,12 +39,31 @@ class Source:
         self.reader = reader
         self.config = config
 
+        self.num_shards = split.num_shards
+        self.num_rows = split.rows
         description = split.description or {}
         self.row_length: int = description.get("seq_len") or len(reader.row(split, 0).token_ids)
         self.num_tokens: int = description.get("tokens", split.rows * self.row_length)  # without padding
         self.holds_examples = description.get("kind") == "examples"
         # The separator of `target_mask_left` divides a row into a prompt and a response, as in an example.
         self._rows_stand_alone = self.holds_examples or config.target_mask_left is not None
+
+    @property
+    def fingerprint(self) -> str:
+        return self.split.fingerprint_of_first(self.num_shards)
+
+    def as_it_was(self, fingerprint: str) -> "Source | None":
+        """Return the source at the size that it had under this fingerprint, or None if it never had that."""
+        if self.split.has_fingerprint(fingerprint):
+            return self
+        for num_shards, num_tokens in (self.split.description or {}).get("earlier_sizes", []):
+            if self.split.has_fingerprint(fingerprint, num_shards):
+                earlier = copy.copy(self)
+                earlier.num_shards = num_shards
+                earlier.num_rows = int(self.split.shard_rows[:num_shards].sum())
+                earlier.num_tokens = num_tokens
+                return earlier
+        return None
 
     def addresses_per_sequence(self, seq_len: int) -> int:
         """How much of the stored rows one sequence uses up."""
@@ -55,7 +75,7 @@ class Source:
 
     def num_sequences(self, seq_len: int) -> int:
         """In one pass."""
-        return -(-self.split.rows * self.row_length // self.addresses_per_sequence(seq_len))
+        return -(-self.num_rows * self.row_length // self.addresses_per_sequence(seq_len))
 
     def tokens_per_pass(self, seq_len: int) -> int:
         """It is `num_tokens`, less what `random_window` leaves out."""
