@@ -21,6 +21,7 @@ from llm.data.stream.shards import ShardReader
 from llm.errors import AccessDenied, Corrupt, UserError
 from llm.stores import open_store
 from llm.stores.base import checksum
+from tests.hooks import stop_after
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
@@ -179,6 +180,16 @@ def test_foreign_sets_of_one_shape_differ_and_release_1s_fingerprint_still_match
 
     shutil.rmtree(tmp_path / "first")
     assert first.has_fingerprint(first.fingerprint)  # it is not computed again
+
+
+def test_a_resume_on_swapped_foreign_data_is_refused(new_run, tmp_path):
+    folder = tmp_path / "data"
+    write_foreign(folder, seed=1)
+    run = new_run(f"data.path={folder}", "data.tokenizer=bytes", "max_seq_len=20")
+    run.train(hooks=stop_after(2), code=75)
+    shutil.rmtree(folder)
+    write_foreign(folder, seed=2)
+    assert "has other content" in run.train(code=2).output
 
 
 def test_the_sample_of_a_large_shard_is_its_middle(tmp_path):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from llm.data.dataset import open_split
 from llm.data.stream import shards
 from llm.data.stream.cache import ShardCache
 from llm.data.stream.shards import ShardReader
-from llm.errors import Corrupt, UserError
+from llm.errors import Corrupt, Unavailable, UserError
 from llm.stores import cache_root, open_store
 from tests.harness import ROOT
 
@@ -78,6 +79,16 @@ def test_shards_are_fetched_side_by_side_while_the_caller_goes_on(tmp_path, gate
     assert [reader.row(split, row).token_ids[0] for row in (7, 2, 9)] == [7, 2, 9]
     assert gate.requests == []
     assert reader.peek(split, 5).token_ids[0] == 5 and cached() == [2, 7, 9]
+
+
+def test_fetching_ahead_pauses_in_an_outage_and_goes_on_at_the_next_call(split, monkeypatch):
+    reader = ShardReader([split], None, 3600.0)
+    with monkeypatch.context() as patch:
+        patch.setattr(shards, "copy_shard", mock.Mock(side_effect=[Unavailable("The store is down."), None]))
+        fetch(reader, split, [4])
+    assert cached() == []
+    fetch(reader, split, [4])
+    assert cached() == [4]
 
 
 @pytest.mark.parametrize("compression", [None, "gz"])

@@ -13,7 +13,7 @@ log = logging.getLogger("dalsegno")
 class FetchQueue(Generic[T]):
     """Calls `fetch` once for each item of a list that is replaced as time goes on.
 
-    `fetch` returns False if there is no room for the item. The queue then pauses until it is given a list again.
+    `fetch` returns False if the item cannot be fetched yet. The queue then pauses until it is given a list again.
     Threads exist only while there is work. They are daemons, so a download never delays the end of the process.
     """
 
@@ -49,11 +49,11 @@ class FetchQueue(Generic[T]):
                 item = self._waiting.popleft()
                 self._started.add(item)
             try:
-                had_room = self._fetch(item)
+                is_fetched = self._fetch(item)
             except Exception as error:  # Whoever needs the item fetches it again, and then gets the error.
                 log.debug(f"Fetching ahead failed: {error}")
                 continue
-            if not had_room:
+            if not is_fetched:
                 with self._condition:
                     self._started.discard(item)
                     self._waiting.clear()

@@ -15,7 +15,7 @@ from llm.data.shard_files import copy_shard, damaged_shard, find_problem, is_rea
 from llm.data.stream.cache import ShardCache
 from llm.data.stream.fetch_queue import FetchQueue
 from llm.data.stream.sample import Sample, sample_of_examples
-from llm.errors import Corrupt, UserError
+from llm.errors import Corrupt, Unavailable, UserError
 from llm.stores import cache_root, retry
 from llm.stores.base import checksum
 
@@ -144,7 +144,11 @@ class ShardReader:
                 self._prepare(shard_id, is_urgent=True)
 
     def _fetch_in_background(self, shard_id: _ShardId) -> bool:
-        return self._prepare(shard_id, is_urgent=False)
+        """It does not wait out an outage, since it would hold the shard's lock and so prolong an urgent wait."""
+        try:
+            return self._prepare(shard_id, is_urgent=False)
+        except Unavailable:
+            return False
 
     def _prepare(self, shard_id: _ShardId, is_urgent: bool) -> bool:
         """Make sure that a shard's local file exists and is intact. Returns False if the cache has no room for it."""
@@ -170,7 +174,7 @@ class ShardReader:
     def _download(self, split: Split, shard: Shard, cache_name: str, is_urgent: bool) -> bool:
         write = functools.partial(copy_shard, split.store, shard)
         fetch = functools.partial(self._cache.fetch, cache_name, shard.raw.bytes, write, is_urgent=is_urgent)
-        return retry(fetch, self._store_timeout)
+        return retry(fetch, self._store_timeout if is_urgent else 0)
 
 
 def _as_sample(split: Split, columns: dict[str, np.ndarray]) -> Sample:
