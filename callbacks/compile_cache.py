@@ -11,9 +11,10 @@ import torch
 from composer import Callback, Logger, State
 
 from llm.errors import RunError
-from llm.stores import Store
+from llm.stores import Store, store_timeout
 
 log = logging.getLogger("dalsegno")
+STORE_WAIT = 10.0  # seconds; the cache only saves time, so an outage of its store is not waited out
 
 
 class CompileCache(Callback):
@@ -36,6 +37,7 @@ class CompileCache(Callback):
         if reads:
             self._load()
 
+    @store_timeout(STORE_WAIT)
     def _load(self) -> None:
         try:
             cache_info = torch.compiler.load_cache_artifacts(self._read_if_trusted())
@@ -76,6 +78,7 @@ class CompileCache(Callback):
             return
         cache_bytes, _ = artifacts
         try:
-            self.store.write(self.key, cache_bytes)
+            with store_timeout(STORE_WAIT):
+                self.store.write(self.key, cache_bytes)
         except (RunError, OSError) as error:
             log.warning(f"The compiled kernels are not stored: {error}")

@@ -9,9 +9,10 @@ from composer import Callback, Logger, State
 
 from llm.config.callbacks import ProfilerConfig
 from llm.errors import RunError
-from llm.stores import Store
+from llm.stores import Store, store_timeout
 
 log = logging.getLogger("dalsegno")
+STORE_WAIT = 10.0  # seconds; training does not wait out an outage for a trace
 
 
 class Profiler(Callback):
@@ -39,7 +40,7 @@ class Profiler(Callback):
             return
         filename = f"step-{int(state.timestamp.batch)}-rank-{self.rank}.json.gz"
         try:
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory() as folder, store_timeout(STORE_WAIT):
                 path = Path(folder, filename)
                 profile.export_chrome_trace(str(path))
                 self.store.upload(f"traces/{filename}", path)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def read_stored_model(
-    location: str, read: Callable[[StoredModel], T], average: str | None = None, store_timeout: float = 0.0
+    location: str, read: Callable[[StoredModel], T], average: str | None = None, store_timeout: float | None = None
 ) -> T:
     """Call `read` on the model at `location`. For a run folder, that is its newest intact checkpoint.
 
@@ -42,7 +42,7 @@ def read_stored_model(
 
 
 def read_starting_model(
-    save_folder: str | None, load_path: str, read: Callable[[StoredModel], T], store_timeout: float = 0.0
+    save_folder: str | None, load_path: str, read: Callable[[StoredModel], T], store_timeout: float | None = None
 ) -> T:
     """Call `read` on the run's newest intact checkpoint, or on `load_path` if it has no checkpoint yet.
 
@@ -77,7 +77,7 @@ def _read_newest_intact(checkpoints: list[Checkpoint], read: Callable[[StoredMod
     return result
 
 
-def _open_folder_model(location: str, store_timeout: float) -> FolderModel | None:
+def _open_folder_model(location: str, store_timeout: float | None) -> FolderModel | None:
     """Return the export or Hugging Face model at `location`, or None if it is neither."""
     if location.startswith("hf://"):
         raise UserError(f"{location}: a model on the hub is written hf:NAME, as in hf:openai-community/gpt2.")

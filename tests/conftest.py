@@ -43,6 +43,11 @@ def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("DALSEGNO_CACHE", str(tmp_path / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def _no_waiting_for_stores(monkeypatch):
+    monkeypatch.setenv("DALSEGNO_STORE_TIMEOUT", "0s")  # training goes by its `store_timeout` instead
+
+
 @pytest.fixture
 def one_rank_group():
     """A process group of this process alone."""

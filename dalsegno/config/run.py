@@ -103,7 +103,7 @@ class RunConfig(Section):
     time_limit: WallTime | None = None
     """Save and stop this long after the launch."""
     store_timeout: WallTime = "10m"
-    """How long to wait for an object store: at launch, for a shard, and for the last upload."""
+    """How long a failed request to an object store or to Hugging Face is retried, before the job exits with 69."""
     step_timeout: WallTime = "15m"
     """How long a step or a validation batch may take before the job is ended and the stuck rank is named."""
     startup_timeout: WallTime = "1h"

@@ -1,4 +1,7 @@
-"""Check that the data can be read and the run can be stored. A job that is using either is not disturbed."""
+"""Check that the data can be read and the run can be stored. A job that is using either is not disturbed.
+
+A store that does not answer is reported at once, where a run would wait for it.
+"""
 
 import tempfile
 import uuid
@@ -16,9 +19,10 @@ from llm.data.prepare.sources import missing_data_message, open_prepared
 from llm.data.shard_files import open_shard
 from llm.data.tokenizer import load_tokenizer
 from llm.errors import UserError, check_version
-from llm.stores import Store, cache_root, open_store
+from llm.stores import Store, cache_root, open_store, store_timeout
 
 
+@store_timeout(0)
 def check_data(config: RunConfig) -> str:
     """Read a sample of every source and validation set, and load the tokenizers. Raw files are not prepared."""
     data = config.data
@@ -61,6 +65,7 @@ def _read_raw_files(path: str, prepare: PrepareConfig, config: RunConfig) -> str
     return f"{path} (raw files: {len(files):,})"
 
 
+@store_timeout(0)
 def check_store(config: RunConfig) -> str:
     """Try what a run does in each place that it writes to, on a probe file. The run folder is not claimed."""
     if not (config.save_folder or config.compile_cache or config.load_path):

@@ -36,6 +36,7 @@ from llm.parallel.blocks import MAX_COMPILED_GRAPHS
 from llm.parallel.mesh import ParallelDims, init_distributed
 from llm.parallel.parallelize import parallelize
 from llm.schedule import EvalSchedule, Schedule
+from llm.stores import set_default_timeout
 from llm.training.composer_model import LanguageModel
 
 log = logging.getLogger("dalsegno")
@@ -121,6 +122,7 @@ def build_setup(config: RunConfig) -> Setup:
 
     stages = config.resolved_stages
     store_timeout = seconds(config.store_timeout)
+    set_default_timeout(store_timeout)
     model_tokenizer = load_path_tokenizer if config.load_path else None
     sources = open_sources(config.data, stages, model_tokenizer, store_timeout, ranks)
     config = config.model_copy(update={"model": with_vocab_size(config.model, sources.tokenizer)})

@@ -28,7 +28,9 @@ class Checkpoint:
     retried for `store_timeout` seconds.
     """
 
-    def __init__(self, store: Store, id: CheckpointId, store_timeout: float = 0.0, prefix: str | None = None) -> None:
+    def __init__(
+        self, store: Store, id: CheckpointId, store_timeout: float | None = None, prefix: str | None = None
+    ) -> None:
         self.store = store
         self.id = id
         self.store_timeout = store_timeout
@@ -144,7 +146,7 @@ def list_checkpoints(keys: Iterable[str], rollbacks: list[Rollback]) -> Checkpoi
     return listing
 
 
-def find_checkpoints(location: str, store_timeout: float = 0.0) -> list[Checkpoint]:
+def find_checkpoints(location: str, store_timeout: float | None = None) -> list[Checkpoint]:
     """The usable checkpoints of a run folder, of its `checkpoints` folder, or of one step's folder, newest first."""
     location = location.rstrip("/") if "://" in location else str(Path(location).expanduser().resolve())
     store = open_store(location)

@@ -71,7 +71,7 @@ class FolderModel(StoredModel):
 class ExportedModel(FolderModel):
     """A model in Dal Segno's weights-only format. `record` is its parsed `dalsegno.json`."""
 
-    def __init__(self, store: Store, record: Any, store_timeout: float = 0.0) -> None:
+    def __init__(self, store: Store, record: Any, store_timeout: float | None = None) -> None:
         self.store = store
         self.record = record
         self.store_timeout = store_timeout

@@ -20,12 +20,11 @@ from typing import Any
 
 import numpy as np
 
-from llm.stores import Store, retry
+from llm.stores import Store
 from llm.stores.base import file_checksum
 
 MDS_VERSION = 2
 IGNORE_INDEX = -100  # in the `labels` column, a position that is left out of the loss
-UPLOAD_TIMEOUT = 60.0  # seconds for which a write is retried while the store is unavailable
 
 _HASH_ALGORITHM = "xxh3_128"
 _UINT32_SIZE = 4
@@ -181,7 +180,7 @@ class SplitWriter:
             shutil.copyfileobj(self._pending_rows, file)
             file.flush()
             raw_data = {"basename": name, "bytes": file.tell(), "hashes": {_HASH_ALGORITHM: file_checksum(path)}}
-            retry(lambda: self.store.upload(f"{self.folder}/{name}", path), UPLOAD_TIMEOUT)
+            self.store.upload(f"{self.folder}/{name}", path)
 
         num_rows = len(self._pending_row_sizes)
         self.shards.append({**self._column_settings(), "raw_data": raw_data, "samples": num_rows, "zip_data": None})

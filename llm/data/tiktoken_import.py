@@ -7,7 +7,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from llm.compat.tiktoken import mergeable_ranks, special_tokens, split_pattern
 from llm.data.byte_level import BYTE_CHARACTERS
-from llm.errors import UserError
+from llm.errors import Unavailable, UserError
 
 _TEST_TEXT = "It's 1234567 o'CLOCK,\r\n\n  naïve 東京 🙂\t\tdef f(x):  \n    return x/2  \n "
 
@@ -42,7 +42,7 @@ def _load_encoding(name: str) -> Any:
     try:
         return tiktoken.get_encoding(name)
     except OSError as error:
-        raise UserError(
+        raise Unavailable(
             f"tiktoken could not download {name} ({type(error).__name__}). "
             "Without a network, point TIKTOKEN_CACHE_DIR at a copy."
         ) from None

@@ -1,14 +1,15 @@
 """Downloads and reads a tokenizer's files, in Hugging Face's layout or a prepared data set's."""
 
-import contextlib
+import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
 
+from llm.data.hub import hub_file, hub_request, hub_request_if_reachable
 from llm.data.sentencepiece_import import from_sentencepiece
 from llm.data.tokenizer_extras import DEFAULT_TEMPLATE, TokenizerExtras
-from llm.errors import UserError
+from llm.errors import Unavailable, UserError
 from llm.small_files import MAX_SETTINGS_BYTES, MAX_TOKENIZER_BYTES, parse_json, read_small_file
 
 TEMPLATE_FILE = "chat_template.jinja"
@@ -29,34 +30,35 @@ class LoadedBackend(NamedTuple):
 
 def download_tokenizer(repository: str) -> Path:
     """Download a tokenizer from the Hugging Face hub, and return its folder in the hub's cache."""
-    from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+    from huggingface_hub import snapshot_download
 
     def download_if_present(file: str, revision: str | None = None) -> Path | None:
         try:
-            return Path(hf_hub_download(repository, file, revision=revision))
-        except LocalEntryNotFoundError:  # the hub did not answer, and the file is not in the cache
-            if file == "tokenizer.json":
-                raise
+            return hub_file(repository, file, revision)
+        except FileNotFoundError:
             return None
-        except EntryNotFoundError:
-            return None
+
+    def download_slow_tokenizer() -> str:
+        return snapshot_download(repository, allow_patterns=_SLOW_TOKENIZER_FILES, ignore_patterns=_CODE_AND_PICKLES)
 
     try:
         tokenizer_file = download_if_present("tokenizer.json")
         if tokenizer_file is None:
-            return Path(
-                snapshot_download(repository, allow_patterns=_SLOW_TOKENIZER_FILES, ignore_patterns=_CODE_AND_PICKLES)
-            )
+            return Path(hub_request(download_slow_tokenizer))
         # The folder is named for its commit. Asked for a commit, the cache can answer without the network.
         folder = tokenizer_file.parent
+        # An outage must not pass for a missing file of settings. Only a cached tokenizer may do without the hub.
+        request = hub_request_if_reachable if (folder / "tokenizer_config.json").exists() else hub_request
         for file in (*SETTINGS_FILES, *hub_template_files(repository, folder.name)):
-            download_if_present(file, revision=folder.name)
+            request(functools.partial(download_if_present, file, folder.name))
         return folder
-    except Exception as error:  # The hub's client raises unrelated types for names, permissions and networks.
+    except Unavailable:
+        raise
+    except Exception as error:  # The hub's client raises unrelated types for names and permissions.
+        cause = error.__context__ if isinstance(error, UserError) else error
         raise UserError(
             f"The tokenizer {repository!r} is not a local file, and Hugging Face did not give it "
-            f"({type(error).__name__}). "
+            f"({type(cause).__name__}). "
             "Give a Hugging Face or tiktoken name, a tokenizer.json or its folder, bytes, or train:N."
         ) from None
 
@@ -65,11 +67,18 @@ def hub_template_files(repository: str, commit: str) -> list[str]:
     """List a repository's files of named chat templates. Where the hub gives no listing, those in its cache count."""
     from huggingface_hub import HfApi, constants, try_to_load_from_cache
 
-    if not constants.HF_HUB_OFFLINE:
-        # The client raises unrelated types for a missing folder, a mirror without listings and a network that is down.
-        with contextlib.suppress(Exception):
-            entries = HfApi().list_repo_tree(repository, TEMPLATE_FOLDER, revision=commit)
-            return [entry.path for entry in entries if is_template_file(entry.path)]
+    def list_templates() -> list[str]:
+        entries = HfApi().list_repo_tree(repository, TEMPLATE_FOLDER, revision=commit)
+        return [entry.path for entry in entries if is_template_file(entry.path)]
+
+    try:
+        listed = None if constants.HF_HUB_OFFLINE else hub_request_if_reachable(list_templates)
+    except Unavailable:
+        raise
+    except Exception:  # The client raises unrelated types for a missing folder and for a mirror without listings.
+        listed = None
+    if listed is not None:
+        return listed
     cached = try_to_load_from_cache(repository, "tokenizer.json", revision=commit)
     if not isinstance(cached, str):
         return []

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from llm.compat.transformers import refusing_pickles
+from llm.data.hub import hub_request
 from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.errors import UserError
 
@@ -40,8 +41,10 @@ class ReferenceLM:
         try:
             _refuse_hub_kernels(transformers.PretrainedConfig.get_config_dict(name)[0])
             with refusing_pickles():
-                self.model = transformers.AutoModelForCausalLM.from_pretrained(
-                    name, use_safetensors=True, trust_remote_code=False
+                self.model = hub_request(
+                    lambda: transformers.AutoModelForCausalLM.from_pretrained(
+                        name, use_safetensors=True, trust_remote_code=False
+                    )
                 )
         except (OSError, ValueError) as error:
             raise UserError(f"The judge {name} cannot be loaded: {str(error).splitlines()[0]}") from None

@@ -43,7 +43,7 @@ class _MissingFile(UserError):
 class HuggingFaceModel(FolderModel):
     """A stored model in transformers' format. Only JSON, tokenizer files and safetensors are read."""
 
-    def __init__(self, location: str, store_timeout: float = 0.0) -> None:
+    def __init__(self, location: str, store_timeout: float | None = None) -> None:
         """`location` is a folder, `hf:NAME` or `hf:NAME@REVISION`. A store is retried for `store_timeout` seconds."""
         self.name = location
         self._store_timeout = store_timeout

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from llm.stores.base import Store
 from llm.stores.local import LocalStore
-from llm.stores.retries import retry
+from llm.stores.retries import retry, set_default_timeout, store_timeout
 
-__all__ = ["Store", "cache_root", "is_url", "open_store", "retry"]
+__all__ = ["Store", "cache_root", "is_url", "open_store", "retry", "set_default_timeout", "store_timeout"]
 
 
 def is_url(location: str) -> bool:

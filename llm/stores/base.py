@@ -3,13 +3,17 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
-from llm.errors import Corrupt
+from llm.errors import Corrupt, RunError
+
+
+class UploadCancelled(RunError):
+    """An upload was ended on request. The file is stored whole or not at all."""
 
 
 class Entry(NamedTuple):
@@ -29,7 +33,8 @@ class FileDigest(NamedTuple):
 class Store(ABC):
     """A local folder or an object-store prefix, whose files have keys such as `a/b.json`. Writes are atomic.
 
-    A missing key raises FileNotFoundError, an outage raises `Unavailable`, and a denied request raises `UserError`.
+    A missing key raises FileNotFoundError, and an outage that outlasts the time-out raises `Unavailable`. A missing
+    right raises `AccessDenied`, and any other refusal `UserError`.
     """
 
     url: str
@@ -45,7 +50,8 @@ class Store(ABC):
         """Write the file only if it does not exist, and return whether it was written."""
 
     @abstractmethod
-    def upload(self, key: str, source: Path) -> None: ...
+    def upload(self, key: str, source: Path, is_cancelled: Callable[[], bool] | None = None) -> None:
+        """Store a local file. A remote store raises `UploadCancelled` as soon as `is_cancelled` returns True."""
 
     @abstractmethod
     def download(self, key: str, target: Path) -> None: ...

@@ -1,20 +1,21 @@
 """Building obstore clients. Data and checkpoints both use these, so one set of credentials serves both."""
 
 import os
+import threading
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
+from obstore import exceptions
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from llm.errors import UserError
+from llm.stores.aws import find_region, s3_settings
+from llm.stores.failures import Failure
+from llm.stores.gcs import gcs_settings
 
-# obstore's own retries are brief, because callers decide how long to wait out an outage.
-_RETRY_CONFIG: Any = {
-    "max_retries": 3,
-    "retry_timeout": timedelta(seconds=20),
-    "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=2), "base": 2},
-}
-_CLIENT_OPTIONS = {"allow_http": True, "connect_timeout": timedelta(seconds=10), "timeout": timedelta(seconds=120)}
+CONNECT_TIMEOUT = 10.0  # seconds
+STALL_TIMEOUT = 60.0  # seconds without a byte, after which a download has failed
+
 # obstore's settings for the fields of a connection string, and for the variables of Azure's own command line.
 _AZURE_FIELDS = {
     "AccountName": "account_name",
@@ -25,59 +26,96 @@ _AZURE_FIELDS = {
 _AZURE_VARIABLES = {"AZURE_STORAGE_ACCOUNT": "account_name", "AZURE_STORAGE_KEY": "account_key"}
 
 
-def connect(url: str) -> Any:
-    """The obstore client for a URL, with credentials from the environment."""
-    scheme, _, path = url.partition("://")
-    bucket, _, prefix = path.partition("/")
-    builders: dict[str, Any] = {"s3": _s3_client, "gs": GCSStore, "az": _azure_client}
-    if scheme not in builders or not bucket:
-        raise UserError(f"{url} is not a store. Give a folder, s3://bucket/..., gs://bucket/... or az://container/...")
-    build = builders[scheme]
-    return build(bucket, prefix=prefix.strip("/") or None, retry_config=_RETRY_CONFIG, client_options=_CLIENT_OPTIONS)
+class Limits(NamedTuple):
+    """How long a client waits, in seconds."""
+
+    # For one whole request. Without it, a request may take any time while its response keeps arriving.
+    # Uploads need it, because obstore cannot see whether they advance.
+    request_timeout: float | None = None
+    # For obstore's own retries of one request. They are normally over within a second, and `retry` does the waiting.
+    # But when one part of an upload or one page of a listing fails, only obstore can repeat that alone.
+    retry_timeout: float = 0.0
 
 
-def _first_variable(*names: str) -> str | None:
-    """The value of the first of these environment variables that is set and not empty."""
-    for name in names:
-        if os.environ.get(name):
-            return os.environ[name]
-    return None
+class Connection:
+    """The obstore clients for one URL, and the credentials and the region that they share. Thread-safe."""
 
-
-def _s3_client(bucket: str, **settings: Any) -> S3Store:
-    if not _first_variable("AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"):
-        settings |= _settings_from_boto3(bucket)
-    endpoint = _first_variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT", "S3_ENDPOINT_URL")
-    if endpoint:
-        settings["endpoint"] = endpoint
-    return S3Store(bucket, **settings)
-
-
-def _settings_from_boto3(bucket: str) -> dict[str, Any]:
-    """Credentials and endpoint from where obstore does not look: profiles, single sign-on, and IAM roles."""
-    import boto3
-    import botocore.session
-    from botocore.exceptions import BotoCoreError
-    from obstore.auth.boto3 import Boto3CredentialProvider
-
-    try:
-        core_session = botocore.session.get_session()
-        session = boto3.Session(botocore_session=core_session)
-        if session.get_credentials() is None:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._scheme, _, path = url.partition("://")
+        self._bucket, _, self._prefix = path.partition("/")
+        if self._scheme not in _CLOUDS or not self._bucket:
             raise UserError(
-                f"No credentials for s3://{bucket}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
-                "or AWS_PROFILE; for a public bucket, AWS_SKIP_SIGNATURE=true."
+                f"{url} is not a store. Give a folder, s3://bucket/..., gs://bucket/... or az://container/..."
             )
-        endpoint = core_session.get_scoped_config().get("endpoint_url")
-    except BotoCoreError as error:
-        raise UserError(f"The AWS settings cannot be used: {error}.") from None
-    settings: dict[str, Any] = {"credential_provider": Boto3CredentialProvider(session)}
-    if endpoint:
-        settings["endpoint"] = endpoint
-    return settings
+        self._lock = threading.Lock()
+        self._settings: dict[str, Any] | None = None
+        self._found_region: str | None = None
+        self._clients: dict[Limits, Any] = {}
+
+    def client(self, limits: Limits) -> Any:
+        """A client whose credentials are valid, as far as their source knows."""
+        with self._lock:
+            if self._settings is None:
+                _, read_settings = _CLOUDS[self._scheme]
+                self._settings = read_settings(self._bucket)
+            if provider := self._settings.get("credential_provider"):
+                provider()  # renewed here, since an error inside obstore would lose its type
+            if limits not in self._clients:
+                self._clients[limits] = self._build(self._settings, limits)
+            return self._clients[limits]
+
+    def reload_credentials(self, refused_client: Any) -> None:
+        """Have the next client find its credentials anew, unless another thread has already seen to that."""
+        with self._lock:
+            if self._is_current(refused_client):
+                self._settings = None
+                self._clients.clear()
+
+    def follow_region(self, redirected_client: Any) -> None:
+        """Have the next client use the region that the bucket names, unless another thread has already seen to that."""
+        with self._lock:
+            if self._scheme == "s3" and self._settings is not None and self._is_current(redirected_client):
+                self._found_region = find_region(self._bucket, self._settings)
+                self._clients.clear()
+
+    def _is_current(self, client: Any) -> bool:
+        return any(client is current for current in self._clients.values())
+
+    def _build(self, settings: dict[str, Any], limits: Limits) -> Any:
+        store_class, _ = _CLOUDS[self._scheme]
+        if self._found_region:
+            settings = settings | {"region": self._found_region}
+        try:
+            return store_class(
+                self._bucket,
+                prefix=self._prefix.strip("/") or None,
+                client_options=_client_options(limits),
+                retry_config=_retry_config(limits),
+                **settings,
+            )
+        except (exceptions.BaseError, ValueError) as error:
+            raise UserError(f"{self._url} cannot be opened: {Failure(error).summary}.") from None
 
 
-def _azure_client(container: str, **settings: Any) -> AzureStore:
+def _client_options(limits: Limits) -> dict[str, Any]:
+    options = {"allow_http": True, "connect_timeout": timedelta(seconds=CONNECT_TIMEOUT)}
+    if limits.request_timeout is None:
+        return options | {"timeout": timedelta(days=7), "read_timeout": timedelta(seconds=STALL_TIMEOUT)}
+    return options | {"timeout": timedelta(seconds=limits.request_timeout)}
+
+
+def _retry_config(limits: Limits) -> dict[str, Any]:
+    backoff = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=5)}
+    if limits.retry_timeout == 0:
+        return {"max_retries": 3, "retry_timeout": timedelta(seconds=1), "backoff": backoff | {"base": 2}}
+    retry_timeout = timedelta(seconds=limits.retry_timeout)
+    return {"max_retries": 100, "retry_timeout": retry_timeout, "backoff": backoff | {"base": 4}}
+
+
+def _azure_settings(container: str) -> dict[str, Any]:
+    """The arguments of obstore's `AzureStore`. obstore itself renews the tokens of an application or an identity."""
+    settings = {}
     for pair in os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";"):
         field, _, value = pair.partition("=")
         if field in _AZURE_FIELDS:
@@ -85,4 +123,12 @@ def _azure_client(container: str, **settings: Any) -> AzureStore:
     for variable, setting in _AZURE_VARIABLES.items():
         if os.environ.get(variable):
             settings.setdefault(setting, os.environ[variable])
-    return AzureStore(container, **settings)
+    return settings
+
+
+# For each scheme: obstore's class, and the function that finds its arguments for a bucket.
+_CLOUDS: dict[str, Any] = {
+    "s3": (S3Store, s3_settings),
+    "gs": (GCSStore, gcs_settings),
+    "az": (AzureStore, _azure_settings),
+}

@@ -5,7 +5,7 @@ import io
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -71,7 +71,7 @@ class LocalStore(Store):
             return False
         return True
 
-    def upload(self, key: str, source: Path) -> None:
+    def upload(self, key: str, source: Path, is_cancelled: Callable[[], bool] | None = None) -> None:
         with source.open("rb") as reader, atomic_write(self.root / key) as writer:
             shutil.copyfileobj(reader, writer)
 

@@ -98,7 +98,7 @@ def test_a_killed_preparation_is_no_data_set_and_goes_on_where_it_was(large, tmp
 
 
 def test_a_failed_last_upload_leaves_no_index_and_a_rerun_completes(corpus, url, gate, tmp_path, monkeypatch):
-    monkeypatch.setattr(mds, "UPLOAD_TIMEOUT", 0.1)
+    monkeypatch.setenv("DALSEGNO_STORE_TIMEOUT", "0.1s")
     prepare([corpus], tmp_path / "local", shard_size=2000)
     expected = shard_bytes(tmp_path / "local")
     gate.fault, gate.only = 503, max(expected)

@@ -11,8 +11,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from llm.config.data import InputFormat
+from llm.data.hub import hub_request, open_hub_file
 from llm.data.prepare.input_file import InputFile
-from llm.errors import UserError
+from llm.errors import Unavailable, UserError
 from llm.stores import is_url, open_store
 from llm.stores.base import Entry, file_checksum
 
@@ -210,10 +211,14 @@ def _list_hub(url: str) -> _Listing:
     hub = HfFileSystem()
     path = url.removeprefix("hf://").rstrip("/")
     try:
-        entries: Any = hub.glob(path, detail=True) if glob.has_magic(path) else {path: hub.info(path)}
+        entries: Any = hub_request(
+            lambda: hub.glob(path, detail=True) if glob.has_magic(path) else {path: hub.info(path)}
+        )
         is_folder = path in entries and entries[path].get("type") == "directory"
         if is_folder:
-            entries = hub.find(path, detail=True)
+            entries = hub_request(lambda: hub.find(path, detail=True))
+    except Unavailable:
+        raise
     except Exception as error:  # The hub's client raises unrelated types for names, permissions and networks.
         raise UserError(f"{url} cannot be listed ({type(error).__name__}). Check the name, and HF_TOKEN.") from None
 
@@ -221,7 +226,7 @@ def _list_hub(url: str) -> _Listing:
         InputFile(
             name=f"hf://{name}",
             size=entry["size"],
-            open_raw=functools.partial(hub.open, name, "rb"),
+            open_raw=functools.partial(open_hub_file, name, entry["size"]),
             content_id=functools.partial(str, entry["blob_id"]),
         )
         for name, entry in entries.items()

@@ -19,7 +19,6 @@ from llm.data.prepare.job import InputCursor, PrepareJob, RecordOrigin
 from llm.data.prepare.output import Output
 from llm.data.prepare.records import BadRecord, LabeledExample
 from llm.errors import UserError
-from llm.stores import retry
 
 log = logging.getLogger("dalsegno")
 
@@ -185,7 +184,7 @@ class Packer:
                 pending_rows[f"{split_name}_pool_{name}"] = np.frombuffer(data, np.uint8)
         archive = io.BytesIO()
         np.savez(archive, state=np.frombuffer(json.dumps(state).encode(), np.uint8), **pending_rows)
-        retry(lambda: self.store.write(self.progress_file, archive.getvalue()), mds.UPLOAD_TIMEOUT)
+        self.store.write(self.progress_file, archive.getvalue())
 
     def resume(self) -> bool:
         """Load the progress of an interrupted job with the same input and settings. Returns whether there was one."""
