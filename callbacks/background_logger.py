@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import json
 import logging
 import threading
 import time
@@ -10,6 +9,7 @@ from collections.abc import Callable
 
 from composer import Logger, State
 
+from llm.checkpoint.metric_history import MetricHistory
 from llm.trackers.base import Tracker, scalars_and_histograms
 from llm.training.step_logger import Metrics, StepLogger
 
@@ -26,10 +26,10 @@ _warned_trackers: set[str] = set()
 class BackgroundLogger(StepLogger):
     """Queues each step's metrics for a thread that calls the tracker, which can thus neither crash nor stall training.
 
-    `history` is metrics.jsonl as of the checkpoint of `step`. The tracker is first sent the steps in it that it lacks.
+    `history` has the metrics as of the checkpoint of `step`. The tracker is first sent the steps in it that it lacks.
     """
 
-    def __init__(self, tracker: Tracker, history: bytes, step: int) -> None:
+    def __init__(self, tracker: Tracker, history: MetricHistory, step: int) -> None:
         super().__init__()
         self.tracker = tracker
         self._history = history
@@ -112,25 +112,10 @@ class BackgroundLogger(StepLogger):
     def _open_and_backfill(self) -> None:
         """Open the tracker, and send it the steps of the history that it lacks."""
         first_missing_step = self.tracker.open(self._start_step)
-        for line in self._history_lines_from(first_missing_step):
-            metrics = json.loads(self._history[line])
+        for metrics in self._history.records_from(first_missing_step):
             step = metrics.pop("step")
             self._call_safely(functools.partial(self._write, step, metrics))
             self._release_gil()
-
-    def _history_lines_from(self, first_step: int) -> list[slice]:
-        """Locate the lines from `first_step` on. The history is long and they are few, so it is read backwards."""
-        lines = []
-        end = len(self._history)
-        while end > 0:
-            start = self._history.rfind(b"\n", 0, end - 1) + 1
-            if json.loads(self._history[start:end])["step"] < first_step:
-                break
-            lines.append(slice(start, end))
-            end = start
-            self._release_gil()
-        lines.reverse()
-        return lines
 
     def _release_gil(self) -> None:
         """Let training run. A thread that never sleeps keeps the GIL for 5 ms after each of training's torch calls."""

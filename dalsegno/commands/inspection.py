@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from llm.checkpoint.metric_history import newest_history, read_last_lines
 from llm.checkpoint.reader import Checkpoint, find_checkpoints, list_checkpoints
 from llm.checkpoint.records import RUN_FILE, RUN_VERSION, read_records, read_rollbacks
 from llm.checkpoint.stored import EXPORT_FILE, ExportedModel
@@ -129,11 +130,13 @@ def _describe_run(store: Store) -> Report:
 
 
 def _latest_metrics(store: Store) -> Report:
-    """Return the last step's main metrics, with the most recent validation loss."""
-    try:
-        lines = store.read("metrics.jsonl").split(b"\n")[:-1]  # a killed job may leave half a line
-    except FileNotFoundError:
-        return {}
+    """Return the last step's main metrics, with the most recent validation loss if that is not far back."""
+    lines = read_last_lines(store)
+    # In an object store, metrics.jsonl is written only when a job ends.
+    last_step = json.loads(lines[-1])["step"] if lines else 0
+    history = newest_history(store, after_step=last_step)
+    if history is not None:
+        lines = history.last_lines()
     if not lines:
         return {}
 

@@ -4,6 +4,7 @@ import collections
 import io
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -48,10 +49,15 @@ class Metrics:
 
 def read_metrics(file: IO[bytes], file_name: str) -> Metrics:
     """Read the metrics that the report shows. A malformed line is an error that names `file_name` and the line."""
+    return read_metric_chunks(iter(lambda: file.read(_CHUNK_BYTES) + file.readline(), b""), file_name)
+
+
+def read_metric_chunks(chunks: Iterable[bytes], file_name: str) -> Metrics:
+    """Like `read_metrics`, for a file that comes in pieces of whole lines."""
     chunks_by_key: dict[str, list[Series]] = collections.defaultdict(list)
     line_number = 1
     previous_step = -1
-    while chunk := file.read(_CHUNK_BYTES) + file.readline():
+    for chunk in chunks:
         chunk = _drop_partial_last_line(chunk)
         try:
             series_by_key = _parse_with_arrow(chunk, previous_step)

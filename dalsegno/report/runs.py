@@ -1,10 +1,9 @@
 """Gather from a run folder what the report shows of that run."""
 
-import gzip
-import io
+import contextlib
 import json
-import logging
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,17 +11,15 @@ import yaml
 
 from dalsegno.config.limits import MAX_BYTES, check_yaml
 from dalsegno.report import downsample
-from dalsegno.report.metrics import Metrics, read_metrics
+from dalsegno.report.metrics import Metrics, read_metric_chunks, read_metrics
 from dalsegno.report.timing import time_breakdown
-from llm.checkpoint.reader import Checkpoint, list_checkpoints
+from llm.checkpoint.metric_history import METRICS_FILE, newest_history
 from llm.checkpoint.records import RUN_FILE, RUN_VERSION, Rollback, read_records, read_rollbacks, record_numbers
-from llm.errors import Corrupt, UserError, check_version
+from llm.errors import UserError, check_version
 from llm.small_files import read_at_most
 from llm.stores import Store
 from llm.stores.credentials import redact
 from llm.text import decode_text
-
-log = logging.getLogger("dalsegno")
 
 Mark = dict[str, Any]  # an event that the charts mark: its `kind`, `step` and `text`
 
@@ -32,10 +29,10 @@ _MAX_SAMPLE_CHARACTERS = 4000
 _NOT_CHARTED = ("step", "tokens", "guard/", "time/")
 
 
-def describe_run(store: Store, local_store: Store | None = None) -> dict[str, Any]:
+def describe_run(store: Store, metrics_path: Path | None = None) -> dict[str, Any]:
     """Return one run's data for page.js, with credentials redacted.
 
-    A job that reports on itself passes `local_store`, whose metrics.jsonl may be ahead of that in an object store.
+    A job that reports on itself passes `metrics_path`, its own copy of the whole metrics.jsonl.
     """
     run_record = store.read_json(RUN_FILE)
     if not isinstance(run_record, dict):
@@ -43,7 +40,11 @@ def describe_run(store: Store, local_store: Store | None = None) -> dict[str, An
     check_version(f"The run folder {store.url}", run_record.get("version"), RUN_VERSION)
     rollbacks = read_rollbacks(store)
     settings = _read_settings(store)
-    metrics = _read_latest_metrics(store, local_store or store, rollbacks)
+    if metrics_path is None:
+        metrics = _read_latest_metrics(store)
+    else:
+        with metrics_path.open("rb") as file:
+            metrics = read_metrics(file, str(metrics_path))
     scalars = metrics.scalars
 
     skipped_steps = scalars["guard/skipped"].steps if "guard/skipped" in scalars else np.zeros(0, int)
@@ -71,25 +72,20 @@ def describe_run(store: Store, local_store: Store | None = None) -> dict[str, An
     return run
 
 
-def _read_latest_metrics(store: Store, local_store: Store, rollbacks: list[Rollback]) -> Metrics:
-    """Read metrics.jsonl, or the newest checkpoint's copy if that goes further, as it may in an object store."""
-    try:
-        with local_store.open("metrics.jsonl") as file:
-            metrics = read_metrics(file, f"{local_store.url}/metrics.jsonl")
-    except FileNotFoundError:
-        metrics = Metrics()
+def _read_latest_metrics(store: Store) -> Metrics:
+    """Read metrics.jsonl, or the newest checkpoint's history if that goes further.
 
-    for checkpoint_id in list_checkpoints(store.list("checkpoints"), rollbacks).usable:  # newest first
-        if checkpoint_id.step <= metrics.last_step:
-            break
-        try:
-            compressed = Checkpoint(store, checkpoint_id).read("metrics.jsonl.gz")
-        except Corrupt as error:
-            log.warning(f"Skipping the metrics in the checkpoint of {checkpoint_id}: {error}.")
-            continue
-        with gzip.open(io.BytesIO(compressed)) as copy:
-            return read_metrics(io.BufferedReader(copy), f"the checkpoint of {checkpoint_id}")
-    return metrics
+    In an object store the checkpoint always comes first, because metrics.jsonl is written only when a job ends.
+    """
+    history = newest_history(store) if store.local_path() is None else None
+    metrics = Metrics()
+    if history is None:
+        with contextlib.suppress(FileNotFoundError), store.open(METRICS_FILE) as file:
+            metrics = read_metrics(file, f"{store.url}/{METRICS_FILE}")
+        history = newest_history(store, after_step=metrics.last_step)
+    if history is None:
+        return metrics
+    return read_metric_chunks(history.chunks(), f"the metrics of the newest checkpoint in {store.url}")
 
 
 def _summarize(metrics: Metrics, num_skips: int) -> dict[str, Any]:

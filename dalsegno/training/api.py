@@ -1,5 +1,7 @@
 """`dalsegno.build_trainer`: a Trainer for a program that calls `fit()` itself."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 
 from composer import Algorithm, Callback, Logger, State, Trainer
@@ -7,6 +9,7 @@ from composer import Algorithm, Callback, Logger, State, Trainer
 from dalsegno.config.run import RunConfig
 from dalsegno.training.attempt import Attempt
 from dalsegno.training.setup import build_setup
+from dalsegno.training.shutdown import complete_finished_run, upload_metrics
 from dalsegno.training.startup import start_attempt
 from llm.errors import Unavailable, UserError
 
@@ -22,6 +25,8 @@ class _SaveAndRelease(Callback):
         outage = self.attempt.saver.finish(self.attempt.folder.store_timeout)
         if outage is not None:
             raise Unavailable(f"The last checkpoint is on this machine, but not in the store: {outage}")
+        if self.attempt.folder.remote:
+            self.attempt.folder.ranks.on_rank_zero(functools.partial(upload_metrics, self.attempt))
 
     def post_close(self) -> None:
         if self.attempt is not None:
@@ -41,8 +46,10 @@ def build_trainer(
     attempt = start_attempt(build_setup(config), config.save_folder, [*callbacks, save_and_release], algorithms)
     save_and_release.attempt = attempt
     if not attempt.has_steps_left:
-        attempt.saver.finish(0)
-        attempt.close()
+        with contextlib.closing(attempt):
+            attempt.saver.finish(0)
+            if attempt.has_nothing_to_do:
+                complete_finished_run(attempt)
         raise UserError(f"The run in {config.save_folder} has already finished. Raise max_duration to go on.")
     attempt.run_pending_validation()
     return attempt.trainer

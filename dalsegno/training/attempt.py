@@ -11,6 +11,7 @@ from callbacks.metrics_file import MetricsFile
 from dalsegno.training.resume import StartingPoint
 from dalsegno.training.setup import Setup
 from llm.checkpoint.folder import RunFolder
+from llm.checkpoint.metric_log import MetricLog
 from llm.checkpoint.saver import Saver
 from llm.compat.composer import forget_closed_trainers
 from llm.training.composer_model import LanguageModel
@@ -29,6 +30,7 @@ class Attempt:
     status: StepStatus
     saver: Saver
     checkpointer: Checkpointer | None  # None without a save_folder
+    metric_log: MetricLog | None  # on rank 0
 
     @property
     def step(self) -> int:

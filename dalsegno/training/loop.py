@@ -15,7 +15,7 @@ from callbacks.watchdog import Watchdog
 from dalsegno.config.run import RunConfig
 from dalsegno.training.attempt import Attempt, free_closed_attempts
 from dalsegno.training.setup import Setup, build_setup
-from dalsegno.training.shutdown import finish_report_and_loggers
+from dalsegno.training.shutdown import complete_finished_run, finish_outputs
 from dalsegno.training.signals import StopRequest, job_start_time
 from dalsegno.training.startup import start_attempt
 from dalsegno.training.summary import log_summary
@@ -86,13 +86,7 @@ def _run_attempt(
     with contextlib.closing(attempt):
         if attempt.has_nothing_to_do:
             attempt.saver.finish(attempt.folder.store_timeout)
-            folder = attempt.folder
-            if (
-                folder.ranks.rank == 0
-                and attempt.starts_at_planned_end
-                and not folder.store.list().get("metrics.jsonl")
-            ):
-                folder.store.write("metrics.jsonl", attempt.start.metrics)
+            complete_finished_run(attempt)
             log.info(
                 f"The run in {location} has already finished, at step {attempt.step}. Raise max_duration to go on."
             )
@@ -124,13 +118,18 @@ def _save_and_finish(attempt: Attempt, stop_reason: str | None, stop: StopReques
     if stop_reason == SIGNAL:
         # The signal may have gone to another rank only. This one, too, must now finish within the grace period.
         stop.request()
-    finish_report_and_loggers(attempt, stop, write_report=outage is None)
+    metrics_failure = finish_outputs(attempt, stop, store_is_up=outage is None)
 
     if outage is not None:
         problem = f"Step {attempt.step} is saved in {attempt.folder.disk.url}, but not in the store: {outage}"
         if stop_reason is None:
             raise Unavailable(f"{problem} Run the same command on the same machines to upload it.")
         log.warning(problem)
+    if metrics_failure is not None:
+        problem = f"Step {attempt.step} is stored, but metrics.jsonl is not up to date ({metrics_failure})."
+        if stop_reason is None:
+            raise Unavailable(f"{problem} Run the same command to complete it.")
+        log.warning(f"{problem} No metrics are lost, and the next job to end completes it.")
 
     save_folder = attempt.setup.config.save_folder
     if stop_reason is None:
@@ -148,7 +147,7 @@ def _record_rollback(attempt: Attempt, divergence: Diverged, stop: StopRequest) 
     folder = attempt.folder
     attempt.saver.finish(0)  # what is not yet uploaded stays on disk, where the next attempt finds it
     if nan_guard is None or len(folder.rollbacks) >= nan_guard.max_rollbacks:
-        finish_report_and_loggers(attempt, stop)
+        finish_outputs(attempt, stop)
         raise RunError(
             f"Giving up at step {divergence.noticed_step}, after {len(folder.rollbacks)} rollbacks: "
             f"{divergence.reason}. Lower optimizer.lr, check the data, or raise callbacks.nan_guard.max_rollbacks or "

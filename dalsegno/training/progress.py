@@ -1,19 +1,18 @@
 """Write and restore the part of a checkpoint that is not tensors, chiefly its `state.json`."""
 
 import datetime
-import gzip
 import json
 from dataclasses import dataclass
 from typing import Any
 
 from composer import State, Timestamp
 
-from callbacks.metrics_file import MetricsFile
 from dalsegno import __version__
 from dalsegno.training.callback_state import CallbackStates
 from dalsegno.training.learning_rate import curve_record
 from dalsegno.training.setup import Setup
 from dalsegno.training.stage_history import stage_records
+from llm.checkpoint.metric_log import MetricLog
 from llm.checkpoint.optimizer import OptimizerState
 from llm.checkpoint.saver import SmallFiles
 from llm.stores.credentials import redact
@@ -28,17 +27,17 @@ class Progress:
     status: StepStatus
     callback_states: CallbackStates
     optimizer_state: OptimizerState
-    metrics_file: MetricsFile | None  # on rank 0
+    metric_log: MetricLog | None  # on rank 0
 
     def snapshot(self, state: State) -> SmallFiles:
         """Capture the progress now, and return a function that gives this rank's files. Only rank 0 has any.
 
         The saver calls that function in the background, while training goes on.
         """
-        if self.metrics_file is None:
+        if self.metric_log is None:
             return dict
         state_json = json.dumps(self._state_dict(state.timestamp)).encode()
-        read_metrics = self.metrics_file.snapshot()
+        read_metrics = self.metric_log.snapshot()
         optimizer_files = self.optimizer_state.small_files()
         tokenizer = self.setup.data.tokenizer
 
@@ -47,7 +46,7 @@ class Progress:
                 **optimizer_files,
                 "state.json": state_json,
                 "tokenizer.json": tokenizer.serialized,
-                "metrics.jsonl.gz": gzip.compress(read_metrics(), compresslevel=1),
+                **read_metrics().checkpoint_files(),
             }
 
         return files

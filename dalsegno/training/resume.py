@@ -1,7 +1,6 @@
 """Choosing what a run starts from, and loading it: its newest checkpoint, else `load_path`, else new weights."""
 
 import contextlib
-import gzip
 import logging
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +13,7 @@ from dalsegno.training.setup import Setup
 from dalsegno.training.train_state import TrainState
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.manifest import Manifest
+from llm.checkpoint.metric_history import MetricHistory
 from llm.checkpoint.reader import Checkpoint, load_newest_intact
 from llm.checkpoint.state import load_averages
 from llm.checkpoint.stored import CheckpointModel, StoredModel
@@ -31,7 +31,7 @@ class StartingPoint:
     """The progress that an attempt starts with. The defaults are those of a run at step 0."""
 
     state: dict[str, Any] | None = None  # the checkpoint's state.json
-    metrics: bytes = b""  # metrics.jsonl up to this step, on rank 0
+    metrics: MetricHistory = field(default_factory=MetricHistory)  # up to this step, on rank 0
     history: list[Manifest] = field(default_factory=list)  # the run's own checkpoints up to this step
     saved: bool = False  # whether the run's own folder already has this step
 
@@ -138,10 +138,10 @@ class _StateLoader:
         log.info(f"Starting from the weights of {stored.name}{with_changes}.")
         return StartingPoint()
 
-    def _load_training_state(self, checkpoint: Checkpoint) -> bytes:
+    def _load_training_state(self, checkpoint: Checkpoint) -> MetricHistory:
         """Load the weights, optimizer state and averages. Returns the checkpoint's metrics on rank 0."""
         ranks = self.folder.ranks
-        metrics = b""
+        metrics = MetricHistory()
 
         def load_on_this_rank() -> list[str]:
             nonlocal metrics  # not returned, because results are sent to every rank
@@ -151,7 +151,7 @@ class _StateLoader:
             load_averages(self.train_state.eval_weights, checkpoint)
             if ranks.rank == 0:
                 checkpoint.tokenizer()  # only to verify its file
-                metrics = gzip.decompress(checkpoint.read("metrics.jsonl.gz"))
+                metrics = MetricHistory.from_checkpoint(checkpoint)
             return changes
 
         self._download_to_staging(checkpoint)
@@ -176,7 +176,7 @@ def _read_history(checkpoints: list[Checkpoint]) -> list[Manifest]:
         if history and checkpoint.id.step >= history[0].step:
             continue
         try:
-            history.insert(0, checkpoint.manifest)
+            history.insert(0, checkpoint.read_manifest().without_files())
         except Corrupt as error:
             log.warning(f"The checkpoint of {checkpoint.id} can no longer be used: {error}.")
     return history

@@ -23,6 +23,7 @@ from dalsegno.training.setup import Setup
 from dalsegno.training.train_state import TrainState, build_train_state, rebuild_custom_optimizer
 from dalsegno.training.trainer import build_composer_trainer, build_evaluators, build_lr_scheduler
 from llm.checkpoint.folder import RunFolder
+from llm.checkpoint.metric_log import MetricLog
 from llm.checkpoint.retention import CheckpointHistory, Retention
 from llm.checkpoint.saver import Saver
 from llm.checkpoint.streams import STREAM_FILE
@@ -163,10 +164,10 @@ def _build_attempt(
     callback_states.add_built_in(built_in)
     callback_states.add_by_class_name(hooks.program_callbacks)
 
-    metrics_file = None
+    metric_log = None
     loggers: list[LoggerDestination] = []
     if folder.ranks.rank == 0:
-        metrics_file = MetricsFile(folder.disk.local_path("metrics.jsonl"), start.metrics, start.step)
+        metric_log = MetricLog(folder, start.metrics, is_branch=not start.saved)
         console = ConsoleLogger(setup.schedule.every(config.console_log_interval), setup.schedule)
         trackers = build_loggers(
             config.loggers,
@@ -176,11 +177,12 @@ def _build_attempt(
             folder_is_temporary=not config.save_folder,
             hyperparameters=config.model_dump(mode="json"),
         )
-        loggers = [metrics_file, console, *trackers]
+        loggers = [MetricsFile(metric_log, start.step), console, *trackers]
 
-    progress = Progress(setup, status, callback_states, train_state.optimizer_state, metrics_file)
+    progress = Progress(setup, status, callback_states, train_state.optimizer_state, metric_log)
     retention = Retention(config.save_num_checkpoints_to_keep, config.save_keep_best, tuple(setup.schedule.boundaries))
-    saver = Saver(folder, CheckpointHistory(folder, retention, start.history))
+    archive_metrics = metric_log.archive if metric_log else None
+    saver = Saver(folder, CheckpointHistory(folder, retention, start.history, after_commit=archive_metrics))
     checkpointer = None
     if config.save_folder:
         checkpointer = build_checkpointer(
@@ -196,7 +198,7 @@ def _build_attempt(
         progress.restore(start.state, trainer.state)
     if checkpointer is not None and start.saved:
         checkpointer.saved = (start.step, status.validated_step)
-    return Attempt(setup, folder, start, train_state.model, trainer, status, saver, checkpointer)
+    return Attempt(setup, folder, start, train_state.model, trainer, status, saver, checkpointer, metric_log)
 
 
 def _build_trainer(

@@ -31,6 +31,7 @@ from llm.checkpoint.records import (
     record_numbers,
 )
 from llm.checkpoint.staging import UploadRecovery, staging_folder
+from llm.checkpoint.superseded import copy_newest_config, copy_until_current, delete_late_checkpoints
 from llm.errors import RunError, UserError, check_version
 from llm.parallel.ranks import Ranks
 from llm.stores import open_store, retry
@@ -106,7 +107,10 @@ class RunFolder:
         new = self._request(self._read_contents)
         if new.listing.usable != old.listing.usable:
             return True
-        return (new.run_id, new.attempt, new.rollbacks) != (old.run_id, old.attempt, old.rollbacks)
+        if (new.run_id, new.attempt, new.rollbacks) != (old.run_id, old.attempt, old.rollbacks):
+            return True
+        self._adopt(new)  # it may list other unfinished checkpoints
+        return False
 
     def _adopt(self, contents: _Contents) -> None:
         self._contents = contents
@@ -164,7 +168,7 @@ class RunFolder:
         if self._superseded and self.ranks.rank == 0:
             self._superseded = False
             try:
-                self._delete_leftovers()
+                delete_late_checkpoints(self.store, self.attempt)
             except RunError as error:
                 log.warning(f"This job's last files stay in checkpoints/ until the next launch: {error}")
         if self._lock is None:
@@ -175,7 +179,8 @@ class RunFolder:
         self._lock = None
 
     def _take_attempt_number(self) -> int:
-        number = self._read_contents().attempt
+        number = max(self.attempt, max(record_numbers(self.store, "attempts"), default=0) + 1)
+        self._check_follows(number)
         while not self.store.create(record_key("attempts", number), json.dumps(self._record).encode()):
             number += 1
             self._check_follows(number)
@@ -249,7 +254,7 @@ class RunFolder:
             self.store.write_json(record_key("attempts", self.attempt), record)
             for name, content in config_files.items():
                 self.store.write(f"{config_folder(self.attempt)}/{name}", content)
-            self.publish(write_shared_copies, repair=self._restore_config_files)
+            self.publish(write_shared_copies, repair=lambda: copy_newest_config(self.store))
 
         self._request(write)
 
@@ -276,36 +281,8 @@ class RunFolder:
         try:
             self.check_newest()
         except Superseded:
-            while True:
-                keys = self._owned_keys()
-                repair()
-                if self._owned_keys() == keys:  # or the newer attempt went on during the repair
-                    raise
-
-    def _owned_keys(self) -> set[str]:
-        manifests = {key for key in self.store.list("checkpoints") if "/manifest." in key}
-        return manifests | set(self.store.list(config_folder()))
-
-    def _restore_config_files(self) -> None:
-        keys = sorted(self.store.list(config_folder()))
-        newest_folder = keys[-1].rpartition("/")[0]
-        for key in keys:
-            folder, _, name = key.rpartition("/")
-            if folder == newest_folder:
-                self.store.write(name, self.store.read(key))
-
-    def _delete_leftovers(self) -> None:
-        """Delete what this attempt uploaded after it was superseded, unless the newer attempt may resume from it."""
-        newest = max(record_numbers(self.store, "attempts"))
-        newer_start_step = self.store.read_json(record_key("attempts", newest)).get("start_step")
-        for checkpoint_id, keys in group_by_checkpoint(self.store.list("checkpoints")).items():
-            if checkpoint_id.attempt != self.attempt:
-                continue
-            is_unfinished = checkpoint_id.key("manifest.json") not in keys
-            came_too_late = newer_start_step is not None and checkpoint_id.step > newer_start_step
-            if is_unfinished or came_too_late:
-                self.store.delete([checkpoint_id.key("manifest.json")])
-                self.store.delete(keys)
+            copy_until_current(self.store, repair)
+            raise
 
     def delete_from_disk(self, checkpoint_id: CheckpointId) -> None:
         """Delete a checkpoint's files from each node's disk, the manifest first."""

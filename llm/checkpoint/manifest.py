@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from llm.errors import Corrupt, check_version
 from llm.stores.base import checksum
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CHECKPOINT_FILE = re.compile(r"(?:.*/)?step-(?P<step>\d+)/[\w-]+\.a(?P<attempt>\d+)\.[\w.]+")
 
 
@@ -76,6 +76,10 @@ class Manifest:
     @property
     def key(self) -> str:
         return self.id.key("manifest.json")
+
+    def without_files(self) -> "Manifest":
+        """The facts that retention needs, whose size does not depend on the number of ranks."""
+        return replace(self, files={})
 
     def to_bytes(self) -> bytes:
         files = {name: record._asdict() for name, record in self.files.items()}

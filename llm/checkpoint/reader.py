@@ -39,6 +39,10 @@ class Checkpoint:
 
     @functools.cached_property
     def manifest(self) -> Manifest:
+        return self.read_manifest()
+
+    def read_manifest(self) -> Manifest:
+        """Like `manifest`, but the result is not kept."""
         file = self.id.file("manifest.json")
         return Manifest.from_bytes(self._request(file, self.store.read), file)
 

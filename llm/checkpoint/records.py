@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from llm.checkpoint.manifest import CheckpointId
 from llm.stores import Store
 
-RUN_VERSION = 1
+RUN_VERSION = 2
 RUN_FILE = "run.json"
 RecordKind = Literal["attempts", "rollbacks"]
 

@@ -1,6 +1,7 @@
 """Committing a checkpoint, and deleting the earlier ones that need not be kept."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from llm.checkpoint.folder import RunFolder
@@ -39,34 +40,56 @@ class Retention:
 
 
 class CheckpointHistory:
-    """The stored checkpoints that lead up to the current step, from old to new. Only rank 0 updates it."""
+    """The stored checkpoints that lead up to the current step, from old to new. Only rank 0 updates it.
 
-    def __init__(self, folder: RunFolder, retention: Retention, manifests: list[Manifest]) -> None:
+    It remembers what is to be deleted, so a commit never lists the checkpoints that are kept. `after_commit` is called
+    after each commit.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        retention: Retention,
+        manifests: list[Manifest],
+        after_commit: Callable[[], None] | None = None,
+    ) -> None:
         self.folder = folder
         self.retention = retention
-        self.manifests = manifests
+        self.manifests = manifests  # without their lists of files
+        self._after_commit = after_commit
+        self._obsolete: set[CheckpointId] = set()
+        self._has_committed = False
 
     def commit(self, manifest: Manifest) -> None:
         """Add a checkpoint whose other files are all in the store, then apply the retention policy."""
         self.folder.write_manifest(manifest)
-        in_order = sorted([*self.manifests, manifest], key=lambda manifest: manifest.id)
+        in_order = sorted([*self.manifests, manifest.without_files()], key=lambda manifest: manifest.id)
         self.manifests = self.retention.kept(in_order)
+
+        candidates = {manifest.id for manifest in in_order}
+        if not self._has_committed:  # what earlier attempts left: old, damaged, rolled back or half written
+            listing = self.folder.listing()
+            candidates.update(listing.usable, listing.rolled_back, listing.unfinished)
+        self._has_committed = True
+        self._obsolete.update(candidates - {manifest.id for manifest in self.manifests})
         try:
             self._prune()
+            if self._after_commit is not None:
+                self._after_commit()
         except Unavailable as error:
-            log.warning(f"Old checkpoints stay until the next save: {error}")
+            log.warning(f"Old checkpoints and metrics stay where they are until the next save: {error}")
+
+    def abandon(self, checkpoint_id: CheckpointId) -> None:
+        """Note a checkpoint that will never be committed. The next commit deletes what was uploaded of it."""
+        self._obsolete.add(checkpoint_id)
 
     def _prune(self) -> None:
-        """Delete every other checkpoint of this and earlier attempts: old, damaged, rolled back or half written."""
         store = self.folder.store
-        kept_ids = {manifest.id for manifest in self.manifests}
-        stored = group_by_checkpoint(store.list("checkpoints"))
         # A newer attempt that started before this point may be reading what is about to be deleted.
         self.folder.check_newest()
-        obsolete_keys = []
-        for checkpoint_id, keys in stored.items():
-            if checkpoint_id not in kept_ids and checkpoint_id.attempt <= self.folder.attempt:
-                obsolete_keys += keys
-        # Manifests go first, so that a half-deleted checkpoint is not taken for a damaged one.
-        store.delete([key for key in obsolete_keys if "/manifest." in key])
-        store.delete([key for key in obsolete_keys if "/manifest." not in key])
+        for checkpoint_id in sorted(self._obsolete):
+            keys = group_by_checkpoint(store.list(checkpoint_id.folder)).get(checkpoint_id, [])
+            # The manifest goes first, so that a half-deleted checkpoint is not taken for a damaged one.
+            store.delete([key for key in keys if "/manifest." in key])
+            store.delete([key for key in keys if "/manifest." not in key])
+            self._obsolete.remove(checkpoint_id)

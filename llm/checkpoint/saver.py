@@ -122,6 +122,7 @@ class Saver:
             dropped = self.ranks.on_rank_zero(lambda: uploader.make_room(manifest, last))
             if dropped is not None:
                 self.folder.delete_from_disk(dropped)
+                self.history.abandon(dropped)
         try:
             complete = self._write_files(shards, small_files, manifest)
         except RunError:

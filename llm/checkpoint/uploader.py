@@ -1,6 +1,5 @@
 """Uploading checkpoints from the nodes' disks to the object store, in the background and through outages."""
 
-import gzip
 import logging
 import threading
 import time
@@ -125,11 +124,7 @@ class Uploader:
                 self.folder.store.upload(key, self.folder.disk.local_path(key))
 
     def _commit(self, manifest: Manifest) -> None:
-        """On rank 0: bring the store's `metrics.jsonl` up to date, and write the manifest."""
-        is_newest = all(manifest.id > stored.id for stored in self.history.manifests)
-        if is_newest:
-            metrics = gzip.decompress(self.folder.disk.read(manifest.id.key("metrics.jsonl.gz")))
-            self.folder.store.write("metrics.jsonl", metrics)
+        """On rank 0: write the manifest."""
         self.history.commit(manifest)
         with self._changed:
             self._queue = [queued for queued in self._queue if queued.id != manifest.id]

@@ -11,7 +11,7 @@ from llm.checkpoint.records import Rollback, read_rollbacks
 from llm.parallel.ranks import Ranks
 from llm.stores import open_store
 from tests.harness import ADAM, assert_identical
-from tests.hooks import At, crash, wait_for_file
+from tests.hooks import At, crash, stop_after, wait_for_file
 
 
 def contents(store):
@@ -136,3 +136,16 @@ def test_a_superseded_attempt_deletes_its_late_checkpoints_and_no_other(url, gat
         older.write_manifest(Manifest(older.run_id, 1, 6, {}))
     older.release()
     assert {key.split("/")[1] for key in older.store.list("checkpoints")} == {"step-2"}
+
+
+@pytest.mark.parametrize("key", ["optimizer-00000-000.a1.safetensors", "/metrics.jsonl", "/report.html"])
+def test_a_job_that_is_superseded_during_an_upload_leaves_the_newer_jobs_files(new_run, url, gate, key):
+    """The older job stops after step 1. While its upload of `key` is under way, a newer job trains to the end."""
+    run = new_run(*ADAM, url=url)
+    newer_files = {}
+    during_upload(gate, key, lambda: newer_files.update(contents(run.train().store)))
+    older = run.start(hooks=stop_after(1), environment=lambda rank: {"DALSEGNO_GRACE": "300"})
+    older.expect(1)
+    assert "Attempt 2 has taken over" in older.output
+    assert list(run.metrics("lr")) == [1, 2, 3, 4, 5, 6]
+    assert contents(run.store) == newer_files
