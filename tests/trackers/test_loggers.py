@@ -121,7 +121,9 @@ def test_tensorboard_and_the_report_reach_an_object_store_while_wandb_fails(new_
 def attempt(tracker, steps, history=()):
     """Passes the steps through a logger, with each loss equal to the step plus a tenth of the tracker's attempt."""
     lines = b"".join(json.dumps({"step": step, "loss": step}).encode() + b"\n" for step in history)
-    logger = background_logger.BackgroundLogger(tracker, MetricHistory(recent_gzip=gzip.compress(lines)), max(history, default=0))
+    logger = background_logger.BackgroundLogger(
+        tracker, MetricHistory(recent_gzip=gzip.compress(lines)), max(history, default=0)
+    )
     logger.start()
     for step in steps:
         logger.log_step(step, {"loss": step + tracker.attempt / 10, "bad": None, "remark": "text"})
