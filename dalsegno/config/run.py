@@ -75,7 +75,7 @@ class RunConfig(Section):
     eval_first: bool = False
     """Validate before the first step."""
     eval_subset_num_batches: int = -1
-    """Use only this many first global batches of each validation set, or -1 for all."""
+    """Use only this many first global batches of each validation set, or -1 for all. They are the first stage's."""
     eval_tasks: dict[Name, TaskConfig] = Field(default_factory=dict)
     """Multiple-choice tasks to score at each validation, each under a name of your choice."""
     console_log_interval: Interval = "10ba"

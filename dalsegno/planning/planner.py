@@ -48,7 +48,7 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
     _, dp_shard = config.parallelism.degrees(cluster.count, cluster.per_node)
     check_tensor_parallel(net, config.parallelism.tensor_degree, dp_shard)
 
-    table = stage_table(schedule, source_sizes)
+    table = stage_table(schedule, lambda name, stage: source_sizes[name])
     rows = table["stages"]
     for stage, row in zip(schedule.stages, rows, strict=True):
         row |= _plan_stage(config.for_stage(stage), estimators[stage.batch_shape], row["tokens"], cluster, mfu)
@@ -126,7 +126,17 @@ def with_stages_as_text(result: dict[str, Any]) -> dict[str, Any]:
         if not row["fits"] and row["suggestion"]:
             details.append(f"it would fit with {row['suggestion']['overrides']}")
         stages[describe_stage(result, index)] = details
-    return result | {"stages": stages}
+    sources = {name: _describe_source_total(source) for name, source in result["sources"].items()}
+    return result | {"stages": stages, "sources": sources}
+
+
+def _describe_source_total(source: dict[str, Any]) -> str:
+    tokens = "read by its size" if source["tokens"] is None else f"{source['tokens']:,} tokens"
+    if source["size"] is None:
+        return f"{tokens}; its size is not known here"
+    if source["passes"] is None:
+        return f"{tokens}, which is {source['size']:,} tokens"
+    return f"{tokens}, {source['passes']:.2f} passes"
 
 
 def _vocab_size(data: DataConfig) -> int:

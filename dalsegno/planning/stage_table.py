@@ -1,6 +1,6 @@
 """The table of a run's stages, with tokens and passes for each source. The plan, the summary and the report show it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from llm.schedule import Schedule, Stage
@@ -9,18 +9,22 @@ STAGES_FILE = "stages.json"
 STAGES_VERSION = 1
 
 
-def stage_table(schedule: Schedule, source_sizes: Mapping[str, int | None]) -> dict[str, Any]:
+def stage_table(schedule: Schedule, source_size: Callable[[str, Stage], int | None]) -> dict[str, Any]:
     """Each stage's settings and its expected tokens by source, and each source's total over the run.
 
-    `source_sizes` has the tokens in one pass over each source. A figure that needs a size which is None is None too.
+    `source_size` gives the tokens in one pass over a source, which under `random_window` depend on the stage's length.
+    If it gives None, the figures that need it are None too.
     """
     stages = []
-    for stage, steps, size in zip(schedule.stages, schedule.stage_steps, schedule.step_sizes, strict=True):
-        tokens = len(steps) * size.tokens_per_step
+    for stage, steps, step_size in zip(schedule.stages, schedule.stage_steps, schedule.step_sizes, strict=True):
+        tokens = len(steps) * step_size.tokens_per_step
+        sizes = {name: source_size(name, stage) for name in stage.mixture}
         sources = {}
-        for name, share in _token_shares(stage, source_sizes).items():
+        for name, share in _token_shares(stage, sizes).items():
+            size = sizes[name]
             source_tokens = None if share is None else round(share * tokens)
-            sources[name] = {"share": share, **_reading(source_tokens, source_sizes[name])}
+            passes = None if source_tokens is None or not size else source_tokens / size
+            sources[name] = {"share": share, "tokens": source_tokens, "passes": passes}
         stages.append(
             {
                 "name": stage.name,
@@ -35,11 +39,12 @@ def stage_table(schedule: Schedule, source_sizes: Mapping[str, int | None]) -> d
             }
         )
 
-    totals = {}
-    for name, source_size in source_sizes.items():
-        tokens_by_stage = [row["sources"][name]["tokens"] for row in stages if name in row["sources"]]
-        total = None if None in tokens_by_stage else sum(tokens_by_stage)
-        totals[name] = {"size": source_size, **_reading(total, source_size)}
+    totals: dict[str, dict[str, Any]] = {}
+    for name in schedule.stages[0].weights:
+        totals[name] = {"size": source_size(name, schedule.stages[0])}
+        for key in ("tokens", "passes"):
+            values = [row["sources"][name][key] for row in stages if name in row["sources"]]
+            totals[name][key] = None if None in values else sum(values)
     return {"stages": stages, "sources": totals}
 
 
@@ -50,11 +55,6 @@ def _token_shares(stage: Stage, source_sizes: Mapping[str, int | None]) -> dict[
     if len(known) < len(weights):
         return dict.fromkeys(weights)
     return {name: weight / sum(known.values()) for name, weight in known.items()}
-
-
-def _reading(tokens: int | None, source_size: int | None) -> dict[str, Any]:
-    passes = None if tokens is None or not source_size else tokens / source_size
-    return {"tokens": tokens, "passes": passes}
 
 
 def describe_stage(table: Mapping[str, Any], index: int) -> str:

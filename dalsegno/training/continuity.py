@@ -4,7 +4,7 @@ from typing import Any
 
 from dalsegno.config.run import RunConfig
 from dalsegno.training.setup import Setup
-from dalsegno.training.stage_history import advise_stages, edits_to_the_past
+from dalsegno.training.stage_history import advise_new_source, advise_stages, edits_to_the_past
 from llm.checkpoint.description import TRAINING_ONLY, differences, flatten, layers_by_class_name
 from llm.checkpoint.reader import Checkpoint
 from llm.checkpoint.stored import StoredModel
@@ -58,7 +58,7 @@ def check_resume(setup: Setup, checkpoint: Checkpoint) -> list[str]:
     fixed_keys.update(_changed_classes(state["config"], config))
     refused += [text for key, text in changes.items() if key in fixed_keys]
     data_key = "data.path" if config.data.path else "data.sources"
-    refused += [f"{data_key}: {problem}" for problem in setup.data.refusals(state)]
+    changed_data = [f"{data_key}: {problem}" for problem in setup.data.refusals(state)]
 
     url = checkpoint.store.url
     heading = f"The checkpoint of step {checkpoint.id.step} in {url} does not fit this run:"
@@ -66,11 +66,13 @@ def check_resume(setup: Setup, checkpoint: Checkpoint) -> list[str]:
     if refused:
         raise _refusal(
             heading,
-            refused + edits,
+            refused + changed_data + edits,
             "Undo that, or start over with another run_name or save_folder. There, the same model and tokenizer can "
             f"begin a new phase from these weights, with load_path={url} load_weights_only=true. That starts "
             "with a new optimizer, and reads the data from its beginning.",
         )
+    if changed_data:
+        raise _refusal(heading, changed_data, advise_new_source(state))
     if edits:
         raise _refusal(heading, edits, advise_stages(config, setup.schedule, state))
     return list(changes.values())

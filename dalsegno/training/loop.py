@@ -158,8 +158,7 @@ def _record_rollback(attempt: Attempt, divergence: Diverged, stop: StopRequest) 
         folder.attempt, onset_step, divergence.noticed_step, divergence.skipped_range, divergence.reason
     )
     folder.record_rollback(rollback)
-    skip_start, skip_end = divergence.skipped_range
-    num_batches = (skip_end - skip_start) // attempt.setup.schedule.at(onset_step - 1).global_batch_size
+    num_batches = divergence.noticed_step - onset_step + 1 + nan_guard.extra_batches
     log.warning(
         f"Rolling back to before step {onset_step}, and leaving out {num_batches} batches: {divergence.reason}."
     )

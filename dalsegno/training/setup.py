@@ -82,7 +82,8 @@ class Setup:
 
     def stage_table(self) -> dict[str, Any]:
         """The stages, with the tokens and passes of each source."""
-        return stage_table(self.schedule, {name: source.num_tokens for name, source in self.data.train.sources.items()})
+        sources = self.data.train.sources
+        return stage_table(self.schedule, lambda name, stage: sources[name].tokens_per_pass(stage.seq_len))
 
     def microbatch_size_after(self, step: int) -> int:
         """The size in the stage of the last of `step` steps, or at step 0 in the first stage."""

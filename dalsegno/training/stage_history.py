@@ -1,9 +1,10 @@
 """The stages that a checkpoint was trained in. A resumed run may change any step after them, and none of them."""
 
 import dataclasses
+import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
@@ -72,23 +73,15 @@ def edits_to_the_past(schedule: Schedule, state: dict[str, Any]) -> list[str]:
 def advise_stages(config: RunConfig, schedule: Schedule, state: dict[str, Any]) -> str:
     """Say how to keep the trained steps as they were, and to apply the schedule to the steps after them."""
     step = state["step"]
-    trained = _trained_stretches(state)
-    missing = {name for stretch in trained for name in stretch.stage.mixture} - set(config.data.named_sources)
-    if missing:
-        return (
-            f"The run has trained on {', '.join(sorted(missing))}. Keep each such source in data.sources under its "
-            "name, which for data.path is main. A stage can then give it the weight 0."
-        )
-
     ahead = _stretches(schedule, range(step, max(schedule.total_steps, step + 1)))
-    stretches = list(trained)
+    stretches = _trained_stretches(state)
     for stretch in ahead:
         last = stretches[-1]
         if stretch.stage.name == last.stage.name and stretch.stage.trains_like(last.stage):
             stretches[-1] = _Stretch(last.stage, range(last.steps.start, stretch.steps.stop))
         else:
             stretches.append(stretch)
-    entries = _as_config_entries(stretches, top_level_stage(config))
+    entries = _as_config_entries(stretches, top_level_stage(config), is_open_ended=True)
 
     lines = [f"Only the steps after {step} can change. Undo that, or let it take effect from there, with:", "  stages:"]
     lines += [f"    - {_as_yaml(entry)}" for entry in entries]
@@ -96,6 +89,23 @@ def advise_stages(config: RunConfig, schedule: Schedule, state: dict[str, Any]) 
     if schedule.total_steps <= step:
         lines.append("Raise max_duration too, to give the new stage its steps.")
     return "\n".join(lines)
+
+
+def advise_new_source(state: dict[str, Any]) -> str:
+    """Say how to go on with other data: as a further source, which a further stage reads."""
+    stored_config = RunConfig.model_validate(state["config"])
+    sources = {
+        name: source.model_dump(mode="json", exclude_defaults=True)
+        for name, source in stored_config.data.named_sources.items()
+    }
+    new_name = _unused_name("new", sources)
+    sources[new_name] = {"path": "NEW_PATH", "weight": 0}
+    entries = _as_config_entries(_trained_stretches(state), top_level_stage(stored_config), is_open_ended=False)
+    entries.append({"name": _unused_name("next", [entry["name"] for entry in entries]), "weights": {new_name: 1}})
+    return (
+        "To go on with other data, keep the sources that were trained on, and add a source and a stage, as in:\n"
+        f"  data.path=null 'data.sources={_as_yaml(sources)}' 'stages={_as_yaml(entries)}'"
+    )
 
 
 def _trained_stretches(state: dict[str, Any]) -> list[_Stretch]:
@@ -145,16 +155,16 @@ def _changed_settings(old: Stage, new: Stage) -> dict[str, Any]:
     return {key: value for key, value in _settings(new).items() if value != old_settings[key]}
 
 
-def _as_config_entries(stretches: Sequence[_Stretch], top_level: Stage) -> list[dict[str, Any]]:
-    """The value of `stages` that gives these stretches. Each entry has only what it does not inherit."""
+def _as_config_entries(stretches: Sequence[_Stretch], top_level: Stage, is_open_ended: bool) -> list[dict[str, Any]]:
+    """The value of `stages` that gives these stretches. Each entry has only what it does not inherit.
+
+    With `is_open_ended`, the last entry has no duration.
+    """
     entries: list[dict[str, Any]] = []
     previous = top_level
     for stretch in stretches:
-        name = stretch.stage.name
-        while name in [entry["name"] for entry in entries]:
-            name += "-next"
-        entry: dict[str, Any] = {"name": name}
-        if stretch is not stretches[-1]:
+        entry: dict[str, Any] = {"name": _unused_name(stretch.stage.name, [entry["name"] for entry in entries])}
+        if stretch is not stretches[-1] or not is_open_ended:
             entry["duration"] = f"{len(stretch.steps)}ba"
         entry |= _changed_settings(previous, stretch.stage)
         if "rope_scaling" in entry and entry["rope_scaling"] is None:
@@ -162,6 +172,11 @@ def _as_config_entries(stretches: Sequence[_Stretch], top_level: Stage) -> list[
         entries.append(entry)
         previous = stretch.stage
     return entries
+
+
+def _unused_name(name: str, used: Collection[str]) -> str:
+    candidates = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return next(candidate for candidate in candidates if candidate not in used)
 
 
 def _as_yaml(value: Any) -> str:

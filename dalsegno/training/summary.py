@@ -124,7 +124,7 @@ def _warn_of_repeated_data(table: dict[str, Any], schedule: Schedule) -> None:
     largest_step = max(size.tokens_per_step for size in schedule.step_sizes)
     repeated = []
     for name, source in table["sources"].items():
-        if source["passes"] > 1.01 or source["tokens"] > source["size"] + largest_step:
+        if source["passes"] > 1 + min(0.01, largest_step / source["size"]):
             repeated.append(f"{name} is seen {source['passes']:.2f} times")
     if repeated:
         log.warning(f"The run is longer than its data: {'; '.join(repeated)}.")

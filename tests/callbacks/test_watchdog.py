@@ -1,6 +1,10 @@
 import os
 import signal
+from types import SimpleNamespace
 
+from composer import Event
+
+from callbacks.watchdog import Watchdog
 from tests.hooks import At, crash, hang
 
 
@@ -26,6 +30,18 @@ def test_start_up_has_a_limit_of_its_own(new_run):
     launch = new_run("startup_timeout=6s").start(hooks=[At(1, hang)])
     assert launch.codes(timeout=90) == [69]
     assert "(startup_timeout)" in launch.output
+
+
+def test_the_first_step_of_a_stage_may_take_as_long_as_start_up():
+    watchdog = Watchdog(step_timeout=1000, startup_timeout=2000)
+    watchdog.stage_boundaries = [2]
+    timeouts = []
+    for step in range(4):
+        watchdog.run_event(Event.BATCH_START, SimpleNamespace(timestamp=SimpleNamespace(batch=step)), None)
+        timeouts.append(watchdog._timeout)
+        watchdog.run_event(Event.BATCH_END, None, None)
+    watchdog.stop()
+    assert timeouts == [2000, 1000, 2000, 1000]
 
 
 def test_a_dead_rank_ends_the_job_with_its_error(new_run):

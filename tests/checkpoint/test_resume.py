@@ -147,7 +147,7 @@ def test_a_changed_architecture_tokenizer_or_data_is_refused(copy_of, corpus, tm
         ("autoresume=false", "autoresume is off"),
     ]:
         assert named in copy_of.train(change, code=2).output
-        assert ("load_weights_only=true" in copy_of.output) == change.startswith("data")
+        assert ("load_weights_only=true" in copy_of.output) == named.startswith("tokenizer")
     assert len(list(copy_of.folder.glob("attempts/*"))) == 1
 
 

@@ -146,9 +146,6 @@ def test_a_run_of_release_1_takes_a_new_source_and_weights_in_the_same_ratio():
     stages = [{"name": "old", "duration": "4ba"}, {"name": "new", "weights": {"c": 1}}]
     assert edits_to_the_past(schedule_of(config_of(data={"sources": sources}, stages=stages)), state) == []
 
-    renamed = config_of(data={"sources": {"a": SOURCES["a"], "c": SOURCES["b"]}})
-    assert "has trained on b. Keep" in advise_stages(renamed, schedule_of(renamed), state)
-
 
 @pytest.mark.parametrize("from_release_1", [False, True])
 @pytest.mark.parametrize(
@@ -207,5 +204,5 @@ def test_the_plan_has_each_stages_tokens_passes_memory_and_time(dataset):
     assert result["hours"] == pytest.approx(first["hours"] + second["hours"])
     assert second["flops"] / second["tokens"] > first["flops"] / first["tokens"]
     source = result["sources"]["main"]
-    assert source["passes"] == 6656 / source["size"] > 1
+    assert source["passes"] == pytest.approx(6656 / source["size"])
     assert "b: steps 3 to 5, 6,144 tokens, 64 sequences of 32" in with_stages_as_text(result)["stages"]

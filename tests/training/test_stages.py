@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shlex
 import shutil
 
 import pytest
@@ -15,7 +16,7 @@ from dalsegno.models.loaded import load_model
 from llm.config.rope import YarnScaling
 from llm.model.transformer import Transformer
 from tests.harness import ADAM, FSDP, TENSOR, Run, assert_close, assert_identical, prepare
-from tests.hooks import At, RecordRows, kill, stop_after, terminate
+from tests.hooks import At, Poison, RecordRows, kill, stop_after, terminate
 
 RAMP = "{name: ramp, duration: 3ba, global_train_batch_size: 4}"
 MIX = "{name: mix, duration: 3ba, global_train_batch_size: 8, weights: {words: 1, digits: 1}}"
@@ -152,7 +153,7 @@ def test_the_summary_and_the_run_folder_have_the_table_of_stages(staged):
     assert [(row["name"], row["end_step"]) for row in table["stages"]] == [("ramp", 3), ("mix", 6), ("long", 9)]
     for name, source in table["sources"].items():
         assert source["tokens"] == pytest.approx(staged.metrics(f"tokens/{name}")[9], abs=3 * 32)
-        assert source["passes"] == source["tokens"] / source["size"]
+        assert source["passes"] == pytest.approx(source["tokens"] / source["size"])
 
 
 def test_a_branched_cooldown_equals_one_that_was_planned_from_the_start(new_run, dataset, sources):
@@ -177,10 +178,11 @@ def test_a_cooldown_from_a_cosine_decays_from_the_rate_reached_also_after_a_resu
     branch.train(hooks=stop_after(4), code=75).train()
     reached = 0.3 * (1 + math.cos(math.pi * 2 / 8)) / 2
     assert list(branch.metrics("lr").values())[2:] == pytest.approx([reached * left for left in (1, 0.75, 0.5, 0.25)])
-    assert "counts the steps before" in new_run(*branch.overrides).train("max_duration=1ba", code=2).output
+    too_short = new_run(f"load_path={parent.folder}", "scheduler={name: constant}", "max_duration=1ba")
+    assert "counts the steps before" in too_short.train(code=2).output
 
 
-def test_an_edit_to_the_past_is_refused_and_the_stages_that_it_shows_are_taken(new_run, reference):
+def test_an_edit_to_the_past_is_refused_and_the_stages_that_it_shows_are_taken(new_run, reference, digits):
     run = new_run("scheduler={name: constant}", "max_duration=4ba", "save_num_checkpoints_to_keep=1").train()
     edits = ("global_train_batch_size=4", "model.rope_theta=500", "max_duration=7ba")
     output = run.train(*edits, code=2).output
@@ -191,6 +193,29 @@ def test_an_edit_to_the_past_is_refused_and_the_stages_that_it_shows_are_taken(n
     planned = reference("scheduler={name: constant}", "max_duration=7ba", stages)
     assert run.metrics("loss/train/total") == planned.metrics("loss/train/total")
     assert run.saved_steps() == [4, 7]  # the old end has become a boundary
+
+    advice = run.train(f"data.path={digits}", code=2).output.splitlines()[-1].replace("NEW_PATH", str(digits))
+    run.train(*edits, "max_duration=8ba", *shlex.split(advice))
+    assert run.metrics("tokens/new")[8] == 4 * 16
+
+
+def test_a_rollback_across_a_boundary_skips_the_bad_batches_and_so_does_a_branch_from_before_it(new_run, tmp_path):
+    """Steps 3, 4 and 5 are not finite. They start at the positions 8, 12 and 20, and the last ends at 28."""
+    stages = f"stages=[{RAMP}, {{name: rest, global_train_batch_size: 8, rope_theta: 50}}]"
+    rows = RecordRows(tmp_path)
+    run = new_run(stages, "save_num_checkpoints_to_keep=-1").train(hooks=[Poison({8, 12, 20}), rows])
+    assert "before step 3, and leaving out 3 batches" in run.output
+    positions = [[position for position, _ in batch] for _, batch in sorted(rows.by_step().items())]
+    assert [len(batch) for batch in positions] == [4, 4, 4, 8, 8, 8]
+    assert [position for batch in positions for position in batch] == [*range(8), *range(28, 56)]
+    assert_identical(new_run(stages, f"load_path={run.folder}/checkpoints/step-2").train(), run)
+
+
+def test_a_validation_subset_is_the_same_tokens_whatever_the_batch_size(new_run):
+    settings = ("eval_subset_num_batches=1", "eval_first=true", "optimizer.lr=1e-20")
+    run = new_run(f"stages=[{RAMP}, {{name: rest, global_train_batch_size: 12}}]", *settings).train()
+    losses = run.metrics("loss/eval")
+    assert losses == pytest.approx(dict.fromkeys((0, 3, 6), losses[0]), abs=1e-6)
 
 
 def test_a_longer_run_leaves_a_passed_boundary_where_it_is(new_run):

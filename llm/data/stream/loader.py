@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -231,7 +232,10 @@ class ValidationLoader:
     ) -> None:
         self.source = source
         self.pipeline = pipeline
-        self.max_batches = max_batches
+        self._max_addresses = None
+        if max_batches != -1:  # Composer's way to say "all"
+            # Every stage is validated on the tokens of this one's batches, so that their losses can be compared.
+            self._max_addresses = max_batches * stage.global_batch_size * source.addresses_per_sequence(stage.seq_len)
         self.max_sequences = max_sequences
         self.set_stage(stage)
 
@@ -242,9 +246,10 @@ class ValidationLoader:
         self.num_sequences = self.source.num_sequences(stage.seq_len)
         if self.max_sequences is not None:
             self.num_sequences = min(self.num_sequences, self.max_sequences)
+        if self._max_addresses is not None:
+            subset_size = math.ceil(self._max_addresses / self.source.addresses_per_sequence(stage.seq_len))
+            self.num_sequences = min(self.num_sequences, subset_size)
         self._batch_starts = range(0, self.num_sequences, stage.global_batch_size)
-        if self.max_batches != -1:  # Composer's way to say "all"
-            self._batch_starts = self._batch_starts[: self.max_batches]
 
     def __len__(self) -> int:
         return len(self._batch_starts)
