@@ -158,6 +158,9 @@ class _Node:
     def _place_in(self, greetings: dict[int, _Greeting], own_rank: int) -> LaunchConfig:
         """Number the round's nodes. Rank 0 serves the ranks' store on a new port, so no old key is left in it."""
         order = sorted(greetings, key=lambda rank: (greetings[rank].node_rank, not greetings[rank].is_host, rank))
+        if self.policy.is_elastic:
+            # Rank 0 locks a local run folder. On a node that hangs, that would shut out those that go on without it.
+            order.sort(key=lambda rank: not greetings[rank].is_host)
         first = greetings[order[0]]
         return LaunchConfig(self.config.ranks, len(order), order.index(own_rank), first.address, first.free_port)
 
