@@ -133,6 +133,8 @@ class _StateLoader:
             for sentence in ranks.on_rank_zero(lambda: self.setup.data.describe_rereads(checkpoint.state)):
                 log.warning(sentence)
         changes = ranks.on_rank_zero(lambda: check_warm_start(self.setup, stored))
+        # Rank 0 stores the tokenizer. A chat model keeps its template, even if the data was prepared without one.
+        ranks.on_rank_zero(lambda: self.setup.data.tokenizer.fill_in_from(stored.tokenizer()))
         ranks.on_every_rank(lambda: load_weights(self.train_state.model.net, stored))
         with_changes = "".join(f", with {change}" for change in changes)
         log.info(f"Starting from the weights of {stored.name}{with_changes}.")
@@ -150,8 +152,8 @@ class _StateLoader:
             self.train_state.optimizer_state.load(checkpoint)
             load_averages(self.train_state.eval_weights, checkpoint)
             if ranks.rank == 0:
-                checkpoint.tokenizer()  # only to verify its file
                 metrics = MetricHistory.from_checkpoint(checkpoint)
+                self.setup.data.tokenizer.fill_in_from(checkpoint.tokenizer())
             return changes
 
         self._download_to_staging(checkpoint)

@@ -9,6 +9,7 @@ import torch
 
 import dalsegno
 from dalsegno.commands.inspection import inspect
+from dalsegno.models.exporting import export
 from dalsegno.report.page import render
 from dalsegno.report.runs import describe_run
 from llm.stores import open_store
@@ -41,3 +42,19 @@ def test_the_run_goes_on_from_its_own_config_as_it_would_have(tmp_path):
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert [row["loss/train/total"] for row in rows] == pytest.approx(EXPECTED["losses"], abs=1e-5)
     assert rows[-1]["loss/average/slow/eval"] == pytest.approx(EXPECTED["average_loss"], abs=1e-5)
+
+
+def test_an_export_of_version_2_has_its_rope_and_its_chat_settings():
+    folder = EXAMPLES.parent / "export-version-2"
+    assert inspect(str(folder / "export"))["ok"]
+    model = dalsegno.load_model(str(folder / "export"), "cpu")
+    expected = json.loads((folder / "expected.json").read_text())
+    logits = model.net(torch.tensor([list(b"the cat sat on the mat")]))
+    assert logits[0, -1, 97:101].tolist() == pytest.approx(expected["logits"], abs=1e-5)
+    assert [model.tokenizer.chat_template, model.tokenizer.pad_id, model.tokenizer.stop_ids] == expected["tokenizer"]
+
+
+def test_an_export_that_needs_nothing_new_is_written_as_release_1_wrote_it(tmp_path):
+    export(str(EXAMPLES / "export"), str(tmp_path / "out"), format="dalsegno")
+    old, new = (json.loads((path / "dalsegno.json").read_text()) for path in (EXAMPLES / "export", tmp_path / "out"))
+    assert all(new[key] == old[key] for key in ("version", "description", "tokenizer"))

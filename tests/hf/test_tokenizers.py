@@ -74,6 +74,19 @@ def test_they_survive_prepared_data_and_a_checkpoint_in_a_mixture_with_a_set_tha
     check_export(tmp_path / "out")
 
 
+def test_a_chat_model_keeps_them_through_further_training_with_a_longer_context(tmp_path, new_run):
+    save_stock(tmp_path / "in", max_position_embeddings=8)
+    write_chat_files(tmp_path / "in")
+    run = new_run(f"load_path={tmp_path / 'in'}", "model={rope_scaling: {name: yarn, factor: 2}}")
+    run.train("max_duration=3ba")
+    shutil.rmtree(tmp_path / "in")
+    run.train("max_duration=4ba")
+    export(run.location, str(tmp_path / "out"))
+    check_export(tmp_path / "out")
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert config["rope_scaling"] == {"rope_type": "yarn", "factor": 2, "original_max_position_embeddings": 8}
+
+
 def test_smollm2_instruct_comes_back_with_its_template_and_tokens(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     save_stock(tmp_path / "in", vocab_size=49152, tie_word_embeddings=True, bos_token_id=1, eos_token_id=2)
