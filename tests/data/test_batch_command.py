@@ -142,3 +142,23 @@ def test_a_run_of_release_1_keeps_its_rows_when_it_gains_a_stage(tmp_path):
     assert all(tokens_at(run, step) == rows for step, rows in (batches | expected).items())
     assert tokens_at(run, 1, 1) == expected[1]
     assert open_store(run).read_json("stream.json")["segments"][0]["order_version"] == 1
+
+
+def test_rows_that_are_appended_are_taken_up_on_resume_also_by_a_run_of_release_1(tmp_path):
+    run = shutil.copytree(EXAMPLES / "run", tmp_path / "run")
+    data = shutil.copytree(EXAMPLES / "shards", tmp_path / "data")
+    old_rows = stored_rows(data / "train")
+    past = [tokens_at(run, step, None, [str(data)]) for step in (1, 2)]
+    (tmp_path / "more.txt").write_text(numbered_rows("new", range(6)))
+    command("prepare", tmp_path / "more.txt", "--out", data, "--append")
+    rows = stored_rows(data / "train")
+    assert len(rows) > len(old_rows)
+
+    settings = [str(run / "config.yaml"), f"save_folder={run}", f"data.path={data}", "max_duration=3ba"]
+    launch = Launch(tmp_path, train_rank, (settings, []))
+    launch.expect()
+    assert f"The source main has grown by {len(rows) - len(old_rows)} rows" in launch.output
+    assert [tokens_at(run, step) for step in (1, 2)] == past
+    read = [row for step in range(1, 30) for row in describe_batch(str(run), step)["rows"]]
+    first_pass = [row["row"] for row in read if row["pass"] == 1]
+    assert sorted(first_pass) == list(range(len(rows)))

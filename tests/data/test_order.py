@@ -1,6 +1,7 @@
 """The order of one source, and the interleaving of several."""
 
 import collections
+import json
 import tracemalloc
 import warnings
 
@@ -13,11 +14,13 @@ from llm.data.stream.mixture import count_draws, interleave_sources
 from llm.data.stream.order import Stream
 from llm.data.stream.past import release_1_plan
 from llm.data.stream.permutation import hash_integers, permute
+from llm.data.stream.plan import StreamPlan
 from llm.data.stream.ranges import TokenRanges
 from llm.data.stream.version_1 import py1e_permutation
 from llm.errors import UserError
 from llm.schedule import Stage
 from tests.data.streams import batches, flat, made_up_source, new_plan, resumed_plan, sequences_at, stages_of
+from tests.harness import ROOT
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=50)
 ONE = {"a": None}
@@ -58,6 +61,7 @@ def test_version_2_never_changes():
     plan = new_plan(stages, sources)
     sources["b"] = made_up_source([9, 9, 5], **config)
     plan = resumed_plan(plan, 4, stages, sources, [plan.skip(*plan.span_at(5))])
+    assert plan == StreamPlan.from_json(json.loads((ROOT / "tests/checkpoint/examples/stream-1.json").read_text()))
     assert [rows_of(batch) for batch in batches(plan, sources, [3, 4, 10**6])] == [
         [49, 8, 19, 13],
         [0, 8, 18, 58],

@@ -112,6 +112,9 @@ def append(
     for key in ("documents", "tokens"):
         description[key] = old_description[key] + added.description[key]
     description["appended"] = [*old_description.get("appended", []), added.description["job"]]
+    # A checkpoint of release 1 does not say how large its data was, and its order depends on that.
+    old_size = [dataset.train.num_shards, old_description["tokens"]]
+    description["earlier_sizes"] = [*old_description.get("earlier_sizes", []), old_size]
     if known_inputs is None:
         description["has_unrecorded_inputs"] = True
     shards = [*(shard.entry() for shard in dataset.train.shards), *added.shards]
