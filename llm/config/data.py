@@ -107,7 +107,7 @@ class DataConfig(Section):
     """The input to name in the `dalsegno prepare` command that is printed when `path` is missing."""
 
     shuffle: bool = True
-    """Shuffle the sequences anew in each epoch."""
+    """Shuffle the sequences anew in each pass over a source."""
     num_canonical_nodes: PositiveInt = 16
     """The shuffle deals the shards into this many lists, and reads from all of them in turn."""
     shuffle_block_size: PositiveInt = 65_536
@@ -127,7 +127,7 @@ class DataConfig(Section):
     """Disk space on a node for this job's remote and compressed shards, as in `20gb`.
 
     It should hold `num_canonical_nodes` times a shuffle block and a shard, for each source, or shards are fetched
-    repeatedly. Local shards are read in place and never deleted.
+    repeatedly. Twice that lets the next blocks be fetched ahead. Local shards are read in place and never deleted.
     """
     num_workers: NonNegativeInt = 1
     """Threads that make batches."""

@@ -175,3 +175,18 @@ def test_a_mixture_holds_its_token_shares_through_a_small_cache_and_resumes_bitw
         run.train(ranks=2, hooks=stop_after(step), code=75)
     assert_identical(run.train(ranks=2), whole)
     assert run.metrics("tokens/chat") == whole.metrics("tokens/chat")
+
+
+def test_a_longer_length_joins_text_and_whole_examples_and_a_stage_too_short_for_them_is_refused(
+    new_run, dataset, mixed, tmp_path
+):
+    batches = seen(new_run, tmp_path, "max_seq_len=40", "data.shuffle=false", "global_train_batch_size=2")
+    stored = [token for row in stored_rows(dataset / "train") for token in row]
+    assert np.ravel(batches).tolist() == stored[: 6 * 2 * 40]
+
+    chat = f"data.path={tmp_path / 'chat'}"
+    joined = new_run(chat, "data.shuffle=false", "max_seq_len=32", "global_train_batch_size=6").train()
+    apart = new_run(chat, "data.shuffle=false").train()
+    assert joined.metrics("loss/train/total") == pytest.approx(apart.metrics("loss/train/total"), abs=1e-5)
+    output = new_run(chat, "stages=[{name: a, duration: 2ba}, {name: b, max_seq_len: 8}]").train(code=2).output
+    assert "max_seq_len is 8 in the stage b. They hold examples, which are never cut" in output
