@@ -76,7 +76,9 @@ class Data:
                 )
 
     def stream_record(self) -> StreamRecord:
-        locations = {name: source.split.store.url for name, source in self.train.sources.items()}
+        """Local paths are made absolute, so that `dalsegno batch` finds the data from any folder."""
+        stores = {name: source.split.store for name, source in self.train.sources.items()}
+        locations = {name: str(store.local_path() or store.url) for name, store in stores.items()}
         return StreamRecord(self.train.plan, locations)
 
 

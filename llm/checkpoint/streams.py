@@ -55,5 +55,6 @@ def read_inherited_skips(load_path: str, total_steps: int) -> RecordedSkips:
 
     Those beyond the branch's end are left out, so that a cool-down does not depend on what its parent met later.
     """
-    store = open_store(re.sub(r"/checkpoints(/step-\d+)?/?$", "", open_store(load_path).url))
+    location = str(open_store(load_path).local_path() or load_path)
+    store = open_store(re.sub(r"/checkpoints(/step-\d+)?/?$", "", location))
     return read_skips(store, [rollback for rollback in read_rollbacks(store) if rollback.onset <= total_steps])
