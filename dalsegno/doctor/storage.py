@@ -14,7 +14,8 @@ from llm.checkpoint.records import RUN_FILE, RUN_VERSION
 from llm.config.data import PrepareConfig
 from llm.data.dataset import Split
 from llm.data.mds_reader import read_row
-from llm.data.prepare.inputs import InputNotFound, find_inputs
+from llm.data.prepare.inputs import InputNotFound
+from llm.data.prepare.selection import select_files, select_held_out
 from llm.data.prepare.sources import missing_data_message, open_prepared
 from llm.data.shard_files import open_shard
 from llm.data.tokenizer import load_tokenizer
@@ -55,7 +56,10 @@ def _read_last_shard(split: Split) -> None:
 
 def _read_raw_files(path: str, prepare: PrepareConfig, config: RunConfig) -> str:
     try:
-        files, _ = find_inputs([path], prepare.format)
+        if any(source.path == path for source in config.data.named_sources.values()):
+            files = [file for file, _ in select_files([path], (), prepare)]
+        else:
+            files = select_held_out(path, prepare)
     except InputNotFound:
         raise UserError(missing_data_message(path, config.data, prepare, config.max_seq_len)) from None
     with files[0].open() as stream:

@@ -129,7 +129,7 @@ def _evaluate_dataset(
 
 def _open_sources(config: DataConfig, seq_len: int, model: LoadedModel) -> Sources:
     """Find the prepared data, or prepare raw files with the model's tokenizer."""
-    sources = find_sources(config, seq_len, model.tokenizer.copy)
+    sources = find_sources(config, seq_len, model.tokenizer.copy, for_evaluation=True)
     if sources.tokenizer.fingerprint != model.tokenizer.fingerprint:
         raise UserError(
             f"The tokenizers differ: {config.path} has {sources.tokenizer}, and the model has {model.tokenizer}. "

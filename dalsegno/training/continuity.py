@@ -112,7 +112,8 @@ def _config_changes(stored_config: dict[str, Any], config: RunConfig) -> dict[st
     # Validating fills in defaults, so a key added since the checkpoint was written counts as having had its default.
     old = flatten(_with_stages_by_name(RunConfig.model_validate(stored_config).model_dump()))
     new = flatten(_with_stages_by_name(redact(config.model_dump())))
-    return {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)}
+    keys = [key for key in old | new if not key.endswith(".input_rules")]  # a run keeps its own, unasked
+    return {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)}
 
 
 def _with_stages_by_name(config: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from dalsegno.config.errors import conflicts_as_user_error
 from dalsegno.config.run import RunConfig
 from dalsegno.planning.machine import Machine, configure_machine
 from dalsegno.planning.stage_table import stage_table
+from dalsegno.training.input_rules import data_config_to_resume
 from dalsegno.training.kernel_choice import choose_kernels
 from dalsegno.training.kernel_trials import KernelWorkload
 from dalsegno.training.learning_rate import planned_curve, resumed_curve
@@ -125,6 +126,7 @@ def build_setup(config: RunConfig) -> Setup:
     store_timeout = seconds(config.store_timeout)
     set_default_timeout(store_timeout)
     model_tokenizer = load_path_tokenizer if config.load_path else None
+    config = config.model_copy(update={"data": ranks.on_rank_zero(lambda: data_config_to_resume(config))})
     sources = open_sources(config.data, stages, model_tokenizer, store_timeout, ranks)
     config = config.model_copy(update={"model": with_vocab_size(config.model, sources.tokenizer)})
     datasets = open_datasets(config.data, sources, stages, store_timeout)

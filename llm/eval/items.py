@@ -1,22 +1,33 @@
 """Read the items of a multiple-choice task from a file, or download HellaSwag."""
 
 import itertools
+import logging
 import re
+import string
 from typing import Any, NamedTuple
 
+from llm.config.data import PrepareConfig
 from llm.config.tasks import Convention, TaskConfig
 from llm.data.hub import hub_file
-from llm.data.prepare.inputs import find_inputs, format_of
+from llm.data.prepare.input_file import InputFile
+from llm.data.prepare.inputs import format_of, list_location
 from llm.data.prepare.readers import read_rows
 from llm.data.prepare.records import BadRecord, checked_text
+from llm.data.prepare.selection import select_held_out
+from llm.data.prepare.surrogates import replace_surrogates
 from llm.errors import UserError
+from llm.eval.task_layouts import to_plain_form
+
+log = logging.getLogger("dalsegno")
 
 HELLASWAG = "hellaswag"
+_TASK_FORMATS = ("jsonl", "json", "parquet", "arrow")
 
 # The names that each field may have in a file, in any case.
 _CONTEXT_FIELDS = ("context", "ctx", "query", "question", "prompt")
 _CHOICES_FIELDS = ("choices", "endings", "options")
 _LABEL_FIELDS = ("label", "gold", "answer")
+_OTHER_LABEL_FIELDS = ("answerkey", "answer_index", "answer_idx", "target")  # for items with none of those
 # lm-evaluation-harness builds HellaSwag's context from these three.
 _HELLASWAG_FIELDS = ("activity_label", "ctx_a", "ctx_b")
 
@@ -32,11 +43,7 @@ class Item(NamedTuple):
 def read_items(task: TaskConfig) -> list[Item]:
     """Read the first `task.limit` items. A malformed one is an error that names its file and line."""
     path = _download_hellaswag() if task.path == HELLASWAG else task.path
-    file_format = format_of(path) or "jsonl"
-    if file_format not in ("jsonl", "json", "parquet", "arrow"):
-        raise UserError(f"{path} is named as {file_format}, and a task is JSONL, JSON, Parquet or Arrow.")
-
-    files = find_inputs([path], file_format)[0]
+    files = _task_files(path)
     records = ((file, position, record) for file in files for position, record in read_rows(file))
     items = []
     for file, position, record in itertools.islice(records, task.limit):
@@ -46,7 +53,22 @@ def read_items(task: TaskConfig) -> list[Item]:
             raise UserError(f"{file.name}, {position}: {error}.") from None
     if not items:
         raise UserError(f"{path} contains no items.")
+    items, num_replaced = replace_surrogates(items)
+    if num_replaced:
+        log.warning(f"{path}: halves of surrogate pairs are read as U+FFFD: {num_replaced:,}.")
     return items
+
+
+def _task_files(path: str) -> list[InputFile]:
+    """List a task's files. Of a folder with splits, they are the validation split, or else the test split."""
+    # A file whose name tells no format is JSONL.
+    has_known_format = any(format_of(file.name) in _TASK_FORMATS for file in list_location(path).files)
+    file_format = None if has_known_format or format_of(path) else "jsonl"
+    files = select_held_out(path, PrepareConfig.model_validate({"format": file_format}))
+    for file in files:
+        if file.format not in _TASK_FORMATS:
+            raise UserError(f"{file.name} is named as {file.format}, and a task is JSONL, JSON, Parquet or Arrow.")
+    return files
 
 
 def _download_hellaswag() -> str:
@@ -63,8 +85,13 @@ def _parse_item(record: Any, convention: Convention) -> Item:
     if not isinstance(record, dict):
         raise ValueError(f"expected an object, got {type(record).__name__}")
 
+    fields = {key.strip().lower(): value for key, value in record.items() if value is not None}
+    record = to_plain_form(fields) or record
     choices = _parse_choices(_get_field(record, *_CHOICES_FIELDS))
-    label = _parse_label(_get_field(record, *_LABEL_FIELDS), choices)
+    label_names: tuple[str, ...] = _LABEL_FIELDS
+    if "label" not in record and fields.keys().isdisjoint(_LABEL_FIELDS):
+        label_names += _OTHER_LABEL_FIELDS
+    label = _parse_label(_get_field(record, *label_names), choices)
 
     is_hellaswag = any(key.strip().lower() in _HELLASWAG_FIELDS for key in record)
     if convention == "harness" and is_hellaswag:
@@ -104,16 +131,35 @@ def _parse_choices(value: Any) -> list[str]:
 
 
 def _parse_label(value: Any, choices: list[str]) -> int:
-    """Return the index of the correct choice, which a file may give as 1, 1.0 or "1"."""
+    """Return the index of the correct choice, which a file may give as 1, 1.0, "1", "B" or its text."""
+    if isinstance(value, str) and not value.strip().isdecimal() and value.strip():
+        return _parse_named_label(value, choices)
     index = value
     if isinstance(value, str) and value.strip().isdecimal():
         index = int(value)
     is_number = type(index) in (int, float)  # unlike isinstance, this excludes booleans
     if not is_number or index not in range(len(choices)):
-        raise ValueError(f"the label {value!r} is not the number of a choice, from 0 to {len(choices) - 1}")
+        hint = " (a test split may withhold its labels)" if value in ("", -1) else ""
+        raise ValueError(f"the label {value!r} is not the number of a choice, from 0 to {len(choices) - 1}{hint}")
     if value in choices and choices[int(index)] != value:
         raise ValueError(f"the label {value!r} could be a choice's text or its number; write the number without quotes")
     return int(index)
+
+
+def _parse_named_label(value: str, choices: list[str]) -> int:
+    """Return the index of the choice that a letter, or the choice's own text, names."""
+    letters = list(string.ascii_uppercase[: len(choices)])
+    letter = value.strip().strip("()").upper()
+    indexes = {index for index, choice in enumerate(choices) if choice.strip() == value.strip()}
+    if letter in letters:
+        indexes.add(letters.index(letter))
+    if not indexes:
+        raise ValueError(
+            f"the label {value!r} is not a choice's text, its letter, or its number from 0 to {len(choices) - 1}"
+        )
+    if len(indexes) > 1:
+        raise ValueError(f"the label {value!r} could mean more than one choice; write the choice's number, from 0")
+    return indexes.pop()
 
 
 def _strip_wikihow_markup(text: str) -> str:

@@ -6,9 +6,9 @@ import functools
 import glob
 import re
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from llm.config.data import InputFormat
 from llm.data.hub import hub_request, open_hub_file
@@ -18,7 +18,7 @@ from llm.stores import is_url, open_store
 from llm.stores.base import Entry, file_checksum
 
 DEMO_CORPUS = "python-stdlib"
-_DEMO_INPUTS = (DEMO_CORPUS, f"{DEMO_CORPUS}/modules", f"{DEMO_CORPUS}/packages")  # the whole, and its two parts
+DEMO_INPUTS = (DEMO_CORPUS, f"{DEMO_CORPUS}/modules", f"{DEMO_CORPUS}/packages")  # the whole, and its two parts
 _FORMAT_BY_SUFFIX: dict[str, InputFormat] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -32,12 +32,15 @@ _FORMAT_BY_SUFFIX: dict[str, InputFormat] = {
     ".text": "text",
     ".md": "text",
     ".bin": "bin",
+    ".ds": "bin",
     ".npy": "npy",
     ".pt": "pt",
 }
 _COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd)$")
 _HIDDEN_NAME = re.compile(r"\.[^.]")
 _METADATA_NAME = re.compile(r"(readme|licen[sc]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|_success")
+
+FindFile = Callable[[str], InputFile | None]  # by its name, a file that is in or beside a listing
 
 
 class InputNotFound(UserError):
@@ -51,53 +54,77 @@ class Inputs(NamedTuple):
     skipped_names: list[str]  # files in folders that are not data
 
 
-class _Listing(NamedTuple):
+class Listing(NamedTuple):
     """The files at one path, glob or URL."""
 
     files: list[InputFile]
+    kind: Literal["file", "folder", "glob"]
+    root: str  # how the names of its files start, up to the last slash before any wildcard; for a file, its name
+    find_file: FindFile
+
+
+class _Found(NamedTuple):
+    """What a file system or a store has at one location."""
+
+    files: list[InputFile]
     is_folder: bool
+    name: str  # the location, spelled as the names of its files are
+    find_file: FindFile
 
 
 def find_inputs(locations: Sequence[str], format: InputFormat | None, exclude_folder: str | None = None) -> Inputs:
-    """List the files at each location, sorted by name. Without a `format`, each file's suffix decides.
+    """List the files at each location, with no regard to a folder's structure, as release 1 did.
 
-    Within a folder, hidden files, READMEs and unknown suffixes are skipped, and so is `exclude_folder`.
+    Without a `format`, each file's suffix decides. Within a folder, hidden files, READMEs and unknown suffixes are
+    skipped, and so is `exclude_folder`.
     """
     files_by_path: dict[str, InputFile] = {}
     skipped_names: list[str] = []
     for location in locations:
-        files, is_folder = _list_location(location)
-        if exclude_folder and is_folder:
-            excluded_prefix = _absolute(exclude_folder) + "/"
-            files = [file for file in files if not _absolute(file.name).startswith(excluded_prefix)]
+        files, is_folder, _, _ = _find(location, exclude_folder)
         if not files:
             raise InputNotFound(f"There is no file at {location}.")
 
         num_earlier_files = len(files_by_path)
-        for file in sorted(files, key=lambda file: (file.name.lower(), file.name)):
-            file_format = format or format_of(file.name)
-            if location in _DEMO_INPUTS:
+        for file in files:
+            is_datatrove = without_compression_suffix(file.name.lower()).endswith(".ds")  # unknown to release 1
+            file_format = format or (None if is_datatrove else format_of(file.name))
+            if location in DEMO_INPUTS:
                 file_format = "text"
             if is_folder and (file_format is None or _is_hidden_or_metadata(file.name, location)):
                 skipped_names.append(file.name)
                 continue
             if file_format is None:
-                raise UserError(f"The name {file.name} does not tell its format. Give --format, such as jsonl or text.")
+                raise unknown_format_error(file.name)
             path = _absolute(file.name)
             if path in files_by_path:
                 raise UserError(f"{file.name} is among the inputs twice. Name it once.")
             files_by_path[path] = dataclasses.replace(file, format=file_format)
 
         if len(files_by_path) == num_earlier_files:
-            suffixes = ", ".join(_FORMAT_BY_SUFFIX)
-            raise UserError(f"No file in {location} ends in {suffixes}. Give --format to read them anyway.")
+            raise no_data_file_error(location)
     return Inputs(list(files_by_path.values()), skipped_names)
 
 
 def format_of(name: str) -> InputFormat | None:
     """Return the format that a file's suffix implies: `jsonl` for both `a.jsonl` and `a.jsonl.gz`."""
-    uncompressed_name = _COMPRESSION_SUFFIX.sub("", name.lower())
-    return _FORMAT_BY_SUFFIX.get(PurePosixPath(uncompressed_name).suffix)
+    return _FORMAT_BY_SUFFIX.get(PurePosixPath(without_compression_suffix(name.lower())).suffix)
+
+
+def without_compression_suffix(name: str) -> str:
+    return _COMPRESSION_SUFFIX.sub("", name)
+
+
+def unknown_format_error(name: str) -> UserError:
+    return UserError(f"The name {name} does not tell its format. Give --format, such as jsonl or text.")
+
+
+def no_data_file_error(location: str) -> UserError:
+    suffixes = ", ".join(_FORMAT_BY_SUFFIX)
+    return UserError(
+        f"No file in {location} ends in {suffixes}, apart from metadata. "
+        "Give --format to read other files, or name the file itself."
+    )
 
 
 def _absolute(name: str) -> str:
@@ -110,17 +137,39 @@ def _is_hidden_or_metadata(name: str, folder: str) -> bool:
     return is_hidden or _METADATA_NAME.fullmatch(parts[-1]) is not None
 
 
-def _list_location(location: str) -> _Listing:
-    if location in _DEMO_INPUTS:
-        return _Listing(_list_standard_library(location), is_folder=False)
-    if location.startswith("hf://"):
-        return _list_hub(location)
-    if is_url(location):
-        return _list_object_store(location)
-    return _list_local(location)
+def list_location(location: str, exclude_folder: str | None = None) -> Listing:
+    """List all the files at a path, glob or URL, sorted by name, but for those in `exclude_folder`."""
+    files, is_folder, name, find_file = _find(location, exclude_folder)
+    if [file.name for file in files] == [name]:
+        return Listing(files, "file", name, find_file)
+    # A path with brackets in it is no glob if it exists.
+    is_literal = not glob.has_magic(name) or any(file.name.startswith(f"{name}/") for file in files)
+    if is_literal and is_folder:
+        return Listing(files, "folder", "" if name == "." else name.rstrip("/") + "/", find_file)
+    if is_literal:
+        return Listing(files, "file", name, find_file)
+    literal_start = re.split(r"[*?\[]", name)[0]
+    return Listing(files, "glob", literal_start[: literal_start.rfind("/") + 1], find_file)
 
 
-def _list_local(location: str) -> _Listing:
+def _find(location: str, exclude_folder: str | None) -> _Found:
+    if location in DEMO_INPUTS:
+        found = _Found(_list_standard_library(location), False, location, _find_local_file)
+    elif location.startswith("hf://"):
+        found = _list_hub(location)
+    elif is_url(location):
+        found = _list_object_store(location)
+    else:
+        found = _list_local(location)
+
+    files = sorted(found.files, key=lambda file: (file.name.lower(), file.name))
+    if exclude_folder and found.is_folder:
+        excluded_prefix = _absolute(exclude_folder) + "/"
+        files = [file for file in files if not _absolute(file.name).startswith(excluded_prefix)]
+    return found._replace(files=files)
+
+
+def _list_local(location: str) -> _Found:
     path = Path(location.removeprefix("file://")).expanduser()
     matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
     paths: set[Path] = set()
@@ -131,7 +180,11 @@ def _list_local(location: str) -> _Listing:
             paths.update(match / key for key in open_store(match).list())
         else:
             paths.add(match)
-    return _Listing([_local_file(path) for path in paths], is_folder)
+    return _Found([_local_file(path) for path in paths], is_folder, str(path), functools.cache(_find_local_file))
+
+
+def _find_local_file(name: str) -> InputFile | None:
+    return _local_file(Path(name)) if Path(name).is_file() else None
 
 
 def _local_file(path: Path) -> InputFile:
@@ -141,7 +194,7 @@ def _local_file(path: Path) -> InputFile:
         name=str(path),
         size=path.stat().st_size,
         open_raw=lambda: path.open("rb"),
-        content_id=lambda: file_checksum(path),
+        content_id=functools.cache(lambda: file_checksum(path)),
     )
 
 
@@ -163,32 +216,34 @@ def _list_standard_library(location: str) -> list[InputFile]:
     return files
 
 
-def _list_object_store(url: str) -> _Listing:
+def _list_object_store(url: str) -> _Found:
     scheme, _, bucket_and_pattern = url.partition("://")
     bucket, _, pattern = bucket_and_pattern.rstrip("/").partition("/")
     store = open_store(f"{scheme}://{bucket}")
 
     entries = {} if glob.has_magic(pattern) else store.list(pattern)
     is_folder = any(key != pattern for key in entries)
+    keys = list(entries)
     if not is_folder:
         # A glob or one file: list the deepest folder that has no wildcard, and match its keys.
         literal_prefix = re.split(r"[*?\[]", pattern)[0]
-        parent_folder = literal_prefix.rpartition("/")[0]
-        entries = {}
-        for key, entry in store.list(parent_folder).items():
-            if _matches_glob(key.split("/"), pattern.split("/")):
-                entries[key] = entry
+        entries = store.list(literal_prefix.rpartition("/")[0])
+        keys = [key for key in entries if matches_glob(key.split("/"), pattern.split("/"))]
 
-    files = [
-        InputFile(
-            name=f"{store.url}/{key}",
-            size=entry.size,
+    @functools.cache
+    def find_file(name: str) -> InputFile | None:
+        key = name.removeprefix(f"{store.url}/")
+        if key not in entries:
+            return None
+        return InputFile(
+            name=name,
+            size=entries[key].size,
             open_raw=functools.partial(store.open, key),
-            content_id=functools.partial(_object_content_id, entry),
+            content_id=functools.partial(_object_content_id, entries[key]),
         )
-        for key, entry in entries.items()
-    ]
-    return _Listing(files, is_folder)
+
+    files = [file for key in keys if (file := find_file(f"{store.url}/{key}"))]
+    return _Found(files, is_folder, f"{store.url}/{pattern}", find_file)
 
 
 def _object_content_id(entry: Entry) -> str:
@@ -196,16 +251,16 @@ def _object_content_id(entry: Entry) -> str:
     return f"Entry(size={entry.size!r}, tag={entry.tag!r})"
 
 
-def _matches_glob(path_parts: list[str], pattern_parts: list[str]) -> bool:
+def matches_glob(path_parts: list[str], pattern_parts: list[str]) -> bool:
     """Match as a shell would: `*` stays within a folder, and `**` crosses any number of folders."""
     if not path_parts or not pattern_parts:
         return not path_parts and not pattern_parts
     if pattern_parts[0] == "**":
-        return any(_matches_glob(path_parts[depth:], pattern_parts[1:]) for depth in range(len(path_parts) + 1))
-    return fnmatch.fnmatchcase(path_parts[0], pattern_parts[0]) and _matches_glob(path_parts[1:], pattern_parts[1:])
+        return any(matches_glob(path_parts[depth:], pattern_parts[1:]) for depth in range(len(path_parts) + 1))
+    return fnmatch.fnmatchcase(path_parts[0], pattern_parts[0]) and matches_glob(path_parts[1:], pattern_parts[1:])
 
 
-def _list_hub(url: str) -> _Listing:
+def _list_hub(url: str) -> _Found:
     from huggingface_hub import HfFileSystem
 
     hub = HfFileSystem()
@@ -222,14 +277,22 @@ def _list_hub(url: str) -> _Listing:
     except Exception as error:  # The hub's client raises unrelated types for names, permissions and networks.
         raise UserError(f"{url} cannot be listed ({type(error).__name__}). Check the name, and HF_TOKEN.") from None
 
-    files = [
-        InputFile(
+    def as_file(name: str, entry: dict[str, Any]) -> InputFile:
+        return InputFile(
             name=f"hf://{name}",
             size=entry["size"],
             open_raw=functools.partial(open_hub_file, name, entry["size"]),
             content_id=functools.partial(str, entry["blob_id"]),
         )
-        for name, entry in entries.items()
-        if entry["type"] == "file"
-    ]
-    return _Listing(files, is_folder)
+
+    @functools.cache
+    def list_folder(folder: str) -> dict[str, InputFile]:
+        folder_entries: Any = hub_request(lambda: hub.ls(folder, detail=True))
+        found = [as_file(entry["name"], entry) for entry in folder_entries if entry["type"] == "file"]
+        return {file.name: file for file in found}
+
+    def find_file(name: str) -> InputFile | None:
+        return list_folder(name.removeprefix("hf://").rpartition("/")[0]).get(name)
+
+    files = [as_file(name, entry) for name, entry in entries.items() if entry["type"] == "file"]
+    return _Found(files, is_folder, f"hf://{path}", find_file)

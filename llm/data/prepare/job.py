@@ -1,11 +1,11 @@
 """One `dalsegno prepare` job: the files that it reads, and the key that tells whether it has been done before."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import logging
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,10 +15,9 @@ from llm.data.prepare.chat_template import load_chat_templates
 from llm.data.prepare.conversations import Conversation
 from llm.data.prepare.encoder import CHUNK_SIZE
 from llm.data.prepare.input_file import InputFile
-from llm.data.prepare.inputs import find_inputs
 from llm.data.prepare.readers import read_records
 from llm.data.prepare.records import BadRecord, Content, PromptResponse
-from llm.data.prepare.token_files import TOKEN_FORMATS
+from llm.data.prepare.selection import JobFile, select_files, select_held_out
 from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.errors import UserError
 from llm.stores.base import checksum
@@ -27,7 +26,6 @@ log = logging.getLogger("dalsegno")
 
 OnProgress = Callable[[int, int], None]  # called with the bytes of input read so far, and their total
 TOKENIZER_TRAINING_CHARACTERS = 256 * 2**20
-_VAL_IN_FILE_NAME = re.compile(r"(?<![a-z])val(?![a-z])[^/]*$")
 
 
 class Part(NamedTuple):
@@ -48,13 +46,6 @@ class Part(NamedTuple):
 
 
 WHOLE_INPUT = Part(1, 1)
-
-
-class JobFile(NamedTuple):
-    """An input file, and whether all of it goes to the validation split."""
-
-    file: InputFile
-    is_validation: bool
 
 
 class InputCursor(NamedTuple):
@@ -84,18 +75,15 @@ class PrepareJob:
     part: Part = WHOLE_INPUT
     tokenizer: Tokenizer | None = None  # overrides the config's
     out: str | None = None  # the output folder, which is never read as input
+    for_evaluation: bool = False  # of a folder with splits, read only the held-out one
 
     @functools.cached_property
     def files(self) -> list[JobFile]:
         """The files of all parts."""
-        files, skipped_names = find_inputs([*self.inputs, *self.val_inputs], self.config.format, self.out)
-        if skipped_names:
-            log.info(f"Not data, so skipped ({len(skipped_names)}): {', '.join(skipped_names[:5])}")
-        val_files = find_inputs(self.val_inputs, self.config.format, self.out).files
-        val_names = {file.name for file in val_files}
-        if not val_names:
-            val_names = _token_files_named_val(files)
-        return [JobFile(file, is_validation=file.name in val_names) for file in files]
+        if self.for_evaluation and self.config.input_rules > 1:
+            files = [file for location in self.inputs for file in select_held_out(location, self.config)]
+            return [JobFile(file, is_validation=False) for file in files]
+        return select_files(self.inputs, self.val_inputs, self.config, self.out)
 
     @property
     def parts_take_whole_files(self) -> bool:
@@ -153,7 +141,7 @@ class PrepareJob:
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """Everything besides the input that decides the shards. A tokenizer counts by its content, not its name."""
-        settings = self.config.model_dump(exclude_defaults=True)
+        settings = self.config.model_dump(exclude_defaults=True, exclude={"input_rules"})
         settings["seq_len"] = self.seq_len
         if self._chat_templates is not None:
             settings["chat_template"] = checksum(json.dumps(self._chat_templates, sort_keys=True).encode())
@@ -165,25 +153,38 @@ class PrepareJob:
     @functools.cached_property
     def key(self) -> str:
         """A hash of this part's input and the settings. Jobs with equal keys write equal shards."""
-        contents = [(self._content_id(file), file.format, is_validation) for file, is_validation in self.part_files]
-        return checksum(json.dumps([contents, self.settings, self.part], sort_keys=True).encode())
+        contents = []
+        for file, is_validation in self.part_files:
+            companion_ids = [companion.content_id() for companion in file.companions]
+            contents.append([file.content_id(), file.format, is_validation, *companion_ids])
+        hashed = [contents, self.settings, self.part]
+        if self.config.input_rules > 1:  # under rules 1 the key is release 1's, so that its cache is found
+            hashed.append(self.config.input_rules)
+        return checksum(json.dumps(hashed, sort_keys=True).encode())
+
+    def with_rules_of(self, description: dict[str, Any]) -> "PrepareJob":
+        """Return this job under release 1's rules, if that is the very job that made the described data set.
+
+        A run may depend on that data set, so the same command must not replace it.
+        """
+        stored = description.get("job", {})
+        same_inputs = stored.get("inputs") == [*self.inputs, *self.val_inputs]
+        if not same_inputs or stored.get("input_rules", 1) > 1 or self.config.input_rules == 1:
+            return self
+        old_job = dataclasses.replace(self, config=self.config.model_copy(update={"input_rules": 1}))
+        with contextlib.suppress(UserError):  # the files have changed to ones that release 1 refused
+            if old_job.key == stored.get("key"):
+                log.warning("Keeping the data set as release 1 read its files. To read them anew, give --overwrite.")
+                return old_job
+        return self
 
     def input_hash(self, file: InputFile) -> str:
         """A short hash of an input file's content."""
-        return checksum(self._content_id(file).encode())[:20]
+        return checksum(file.content_id().encode())[:20]
 
     def input_hashes(self) -> dict[str, str]:
         """The hash of each file that this part reads, by its full name."""
         return {input_name(file): self.input_hash(file) for file, _ in self.part_files}
-
-    def _content_id(self, file: InputFile) -> str:
-        if file.name not in self._content_ids:
-            self._content_ids[file.name] = file.content_id()  # which reads all of a local file
-        return self._content_ids[file.name]
-
-    @functools.cached_property
-    def _content_ids(self) -> dict[str, str]:
-        return {}
 
     def describe(self) -> dict[str, Any]:
         """Return the `job` entry of `dataset.json`. By `whole`, `merge` checks that all parts had the same input."""
@@ -191,6 +192,7 @@ class PrepareJob:
         return {
             "inputs": [*self.inputs, *self.val_inputs],
             "settings": self.settings,
+            "input_rules": self.config.input_rules,
             "key": self.key,
             "whole": checksum(json.dumps(file_sizes).encode()),
         }
@@ -251,16 +253,3 @@ def _texts_of(content: Content, file_name: str) -> list[str]:
     if isinstance(content, Conversation):
         return [message["content"] for message in content.messages]
     raise UserError(f"{file_name} holds token ids, so no tokenizer can be trained on it. Name the one that made them.")
-
-
-def _token_files_named_val(files: list[InputFile]) -> set[str]:
-    """Find files such as `val.bin`, in which nanoGPT and llm.c keep their validation tokens."""
-    names = set()
-    for file in files:
-        if file.format in TOKEN_FORMATS and _VAL_IN_FILE_NAME.search(file.name.lower()):
-            names.add(file.name)
-    if len(names) == len(files):
-        return set()  # nothing would be left to train on
-    if names:
-        log.info(f"For validation, by name: {', '.join(sorted(names))}")
-    return names

@@ -44,6 +44,8 @@ def prepare(
     Output(store).finish_replacing()
     if job.part.total > 1:
         output.finish_replacing()
+    if not overwrite:
+        job = job.with_rules_of(store.read_json(f"{output.folders['train']}/{DESCRIPTION_FILE}") or {})
     if not overwrite and _is_up_to_date(output, job):
         log.info(f"{out} is up to date.")
         return build_report(output)

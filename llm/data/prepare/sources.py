@@ -1,8 +1,10 @@
 """Opens the sources that the `data` section names, prepares raw ones, and checks that all share a tokenizer."""
 
+import contextlib
 import dataclasses
 import glob
 import logging
+import re
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,10 +20,12 @@ from llm.data.prepare.job import PrepareJob
 from llm.data.prepare.pipeline import prepare
 from llm.data.prepare.report import describe_left_out
 from llm.data.tokenizer import Tokenizer, load_tokenizer
-from llm.errors import UserError
-from llm.stores import cache_root
+from llm.errors import Corrupt, UserError
+from llm.stores import cache_root, open_store
 
 log = logging.getLogger("dalsegno")
+
+_LITDATA_INDEX_START = re.compile(rb'\s*\{\s*"(chunks|config)"')
 
 
 class DocumentDelimiters(NamedTuple):
@@ -63,24 +67,28 @@ def find_sources(
     seq_len: int,
     load_model_tokenizer: Callable[[], Tokenizer] | None = None,
     seq_len_by_source: Mapping[str, int] | None = None,
+    for_evaluation: bool = False,
 ) -> Sources:
     """Open each source, preparing raw files into the cache first, in rows of `seq_len` unless the source has its own.
 
     `load_model_tokenizer` gives the tokenizer of existing weights. It is called only if the data names none.
+    With `for_evaluation`, only the held-out split of a raw folder that has splits is read.
     """
     opener = _SourceOpener(config, load_model_tokenizer)
     train = {}
     validation = {}
     for name, source in config.named_sources.items():
         source_seq_len = (seq_len_by_source or {}).get(name, seq_len)
-        dataset = opener.open(source.path, source.prepare or config.prepare, source_seq_len)
+        dataset = opener.open(source.path, source.prepare or config.prepare, source_seq_len, for_evaluation)
         train[name] = dataset.train
         _report_left_out(source.path, dataset.train)
         if dataset.val is not None and config.validation is None:
             validation[name] = dataset.val
     for name, path in (config.validation or {}).items():
         # A raw validation set is not split again: all of it lands in `train`.
-        dataset = opener.open(path, config.prepare.model_copy(update={"val_fraction": 0.0}), seq_len)
+        dataset = opener.open(
+            path, config.prepare.model_copy(update={"val_fraction": 0.0}), seq_len, for_evaluation=True
+        )
         validation[name] = dataset.val or dataset.train
         _report_left_out(path, dataset.train)
 
@@ -145,15 +153,16 @@ class _SourceOpener:
         for path, dataset in self._prepared.items():
             self._collect_tokenizer(path, dataset)
 
-    def open(self, path: str, settings: PrepareConfig, seq_len: int) -> PreparedDataset:
+    def open(self, path: str, settings: PrepareConfig, seq_len: int, for_evaluation: bool) -> PreparedDataset:
         """Return the data set at `path`, or the one that `settings` make of the raw files there."""
         if path in self._prepared:
             return self._prepared[path]
         tokenizer = None
         if settings.tokenizer is None or settings.tokenizer.startswith("train:"):
             tokenizer = self._first_tokenizer()
+        job = PrepareJob([path], seq_len, settings, tokenizer=tokenizer, for_evaluation=for_evaluation)
         try:
-            dataset = _prepare_into_cache(PrepareJob([path], seq_len, settings, tokenizer=tokenizer))
+            dataset = _prepare_into_cache(job)
         except InputNotFound:
             raise UserError(missing_data_message(path, self._config, settings, seq_len)) from None
         self._collect_tokenizer(path, dataset)
@@ -197,7 +206,19 @@ def open_prepared(path: str) -> PreparedDataset | None:
     """Open the data set at a source's path. Returns None if the path names raw files, or nothing."""
     if path.startswith("hf://") or glob.has_magic(path):
         return None
-    return open_dataset(path)
+    try:
+        return open_dataset(path)
+    except (UserError, Corrupt):
+        if _has_litdata_index(path):  # it has the same name as an MDS index
+            return None
+        raise
+
+
+def _has_litdata_index(path: str) -> bool:
+    for key in (INDEX_FILE, f"train/{INDEX_FILE}"):
+        with contextlib.suppress(FileNotFoundError, UserError), open_store(path).open(key) as file:
+            return _LITDATA_INDEX_START.match(file.read(64)) is not None
+    return False
 
 
 def _prepare_into_cache(job: PrepareJob) -> PreparedDataset:
