@@ -112,9 +112,11 @@ def _save_and_finish(attempt: Attempt, stop_reason: str | None, stop: StopReques
     if stop_reason != SAVE_FAILED:
         attempt.save_last()
     upload_timeout = attempt.folder.store_timeout
+    grace_left = math.inf
     if stop_reason == SIGNAL:
         upload_timeout = min(upload_timeout, stop.time_left())
-    outage = attempt.saver.finish(upload_timeout)
+        grace_left = stop.grace_left()
+    outage = attempt.saver.finish(upload_timeout, grace_left)
     if stop_reason == SIGNAL:
         # The signal may have gone to another rank only. This one, too, must now finish within the grace period.
         stop.request()

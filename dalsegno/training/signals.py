@@ -47,10 +47,14 @@ class StopRequest:
         if self.requested_at is None:
             self.requested_at = time.monotonic()
 
-    def time_left(self) -> float:
-        """Seconds until the launcher kills this rank, less a margin for a last, failing upload."""
+    def grace_left(self) -> float:
+        """Seconds until the launcher kills this rank."""
         elapsed = 0.0 if self.requested_at is None else time.monotonic() - self.requested_at
-        return self.grace - _UPLOAD_MARGIN - elapsed
+        return self.grace - elapsed
+
+    def time_left(self) -> float:
+        """`grace_left`, less a margin for a last, failing upload."""
+        return self.grace_left() - _UPLOAD_MARGIN
 
     def _wait_for_signal(self) -> None:
         signal.sigwait(STOP_SIGNALS)

@@ -30,7 +30,7 @@ class Outputs(Store):
         self._check_newest()
         return self._store.create(key, data)
 
-    def upload(self, key: str, source: Path) -> None:
+    def upload(self, key: str, source: Path, is_cancelled: Callable[[], bool] | None = None) -> None:
         self.write(key, source.read_bytes())
 
     def delete(self, keys: Iterable[str]) -> None:

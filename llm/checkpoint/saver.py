@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -81,14 +82,18 @@ class Saver:
         if self._pending is not None:
             self._pending.result()
 
-    def finish(self, timeout: float) -> RunError | None:
-        """Wait for all writes and uploads. Returns the store's error if some checkpoints could not be uploaded."""
+    def finish(self, timeout: float, grace_left: float = math.inf) -> RunError | None:
+        """Wait for all writes and uploads. Returns the store's error if some checkpoints could not be uploaded.
+
+        After a stop signal, `grace_left` is the seconds until the job is killed.
+        """
+        called_at = time.monotonic()
         self.wait()
         self._pool.shutdown()
         self._host_buffers.clear()
         if self.uploader is None:
             return None
-        self.uploader.finish(timeout)
+        self.uploader.finish(timeout, grace_left - (time.monotonic() - called_at))
         if self.uploader.error:
             raise self.uploader.error
         return self.uploader.outage

@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import shutil
+import threading
 import time
 
 import pytest
@@ -118,6 +119,26 @@ def test_a_503_to_one_rank_fails_all_alike_and_the_relaunch_stores_the_last_step
     assert run.saved_steps() == []
     gate.fault = None
     assert "already finished" in run.train(ranks=2).output
+    assert_identical(run, reference(*ADAM, ranks=2))
+
+
+def test_the_save_after_a_stop_signal_goes_ahead_of_an_older_upload(new_run, reference, url, gate, tmp_path):
+    released = threading.Event()
+
+    def hold_one_file_once(request):
+        if request.method == "PUT" and "step-2/model-00001-" in request.path and not (tmp_path / "go").exists():
+            (tmp_path / "go").touch()
+            released.wait()
+            return "down"
+
+    gate.on_request = hold_one_file_once
+    run = new_run(*ADAM, url=url)
+    hooks = [pause_at(3, tmp_path / "go"), At(3, terminate, on_rank=1)]
+    run.train(ranks=2, hooks=hooks, environment=lambda rank: {"DALSEGNO_GRACE": "3600"}, code=75)
+    released.set()
+    commits = [line.split("/")[-2] for line in gate.requests if line.startswith("PUT") and "/manifest." in line]
+    assert commits == ["step-3", "step-2"] and "makes way" in run.output
+    assert "Resuming from the checkpoint of step 3" in run.train(ranks=2).output
     assert_identical(run, reference(*ADAM, ranks=2))
 
 
