@@ -12,6 +12,8 @@ from dalsegno.commands.inspection import inspect
 from dalsegno.models.exporting import export
 from dalsegno.report.page import render
 from dalsegno.report.runs import describe_run
+from llm.data.dataset import open_dataset
+from llm.data.stream.shards import ShardReader
 from llm.stores import open_store
 from tests.harness import Launch, train_rank
 
@@ -26,6 +28,19 @@ def test_every_file_verifies(name):
 
 def test_the_data_set_decodes_to_its_documents():
     assert inspect(str(EXAMPLES / "shards"))["splits"]["train"]["first_rows"] == EXPECTED["first_rows"]
+
+
+def test_packed_conversations_keep_their_labels_boundaries_and_template():
+    split = open_dataset(str(EXAMPLES.parent / "chat-data-version-2")).train
+    tokenizer = split.tokenizer()
+    examples = ShardReader([split], None, 1).row(split, 0).split_at_boundaries()
+    assert [tokenizer.decode(example.token_ids) for example in examples] == [
+        "user: Two?<|endoftext|>assistant: Three.<|endoftext|>",
+        "user: Hi<|endoftext|>assistant: Hello.<|endoftext|>",
+    ]
+    answers = [tokenizer.decode(example.labels[example.labels >= 0]) for example in examples]
+    assert answers == ["Three.<|endoftext|>", "Hello.<|endoftext|>"]
+    assert "eos_token" in tokenizer.chat_template
 
 
 @pytest.mark.parametrize(("name", "average"), [("run", None), ("run", "slow"), ("export", None)])

@@ -73,6 +73,10 @@ def test_packing_fills_97_percent_of_the_positions(median, sigma, seq_len):
     assert lengths.sum() / (len(pack(lengths, seq_len)) * seq_len) > 0.97
 
 
+def test_two_examples_that_fill_a_gap_are_preferred_to_a_longer_one_that_does_not():
+    assert pack([10, 7, 6, 4], seq_len=20) == [[0, 2, 3], [1]]
+
+
 @pytest.fixture(scope="module")
 def chats(tmp_path_factory):
     """A file of conversations that quote the end-of-text token, and the options to prepare it with."""

@@ -10,6 +10,7 @@ from llm.data.prepare.records import LabeledExample
 POOL_TOKENS = 2**21
 MIN_POOL_ROWS = 64  # for long rows, the pool holds this many rows' tokens instead
 MAX_POOL_EXAMPLES = 2**16
+_MAX_PAIRS_TRIED = 32
 
 Row = list[LabeledExample]
 
@@ -17,8 +18,8 @@ Row = list[LabeledExample]
 class ExamplePool:
     """The examples that wait for a row.
 
-    When the pool is full, its oldest example opens a row, and the longest example that still fits is added until none
-    does. The rows depend only on the examples and their order, so a resumed job needs only those that were waiting.
+    When the pool is full, its oldest example opens a row, and the example that fits best is added until none
+    fits. The rows depend only on the examples and their order, so a resumed job needs only those that were waiting.
     """
 
     def __init__(self, seq_len: int) -> None:
@@ -78,5 +79,35 @@ class ExamplePool:
             row.append(self._examples.pop(-negative_arrival))
             self._num_tokens -= length
             room -= length
-            index = bisect.bisect_right(self._by_length, (room, 0)) - 1
+            index = self._best_fit(room)
         return row
+
+    def _best_fit(self, room: int) -> int:
+        """Return the index of the example to add to a row with this much room, or -1 if none fits.
+
+        It is the longest that fits, unless that would leave a gap that nothing fills, and two others leave less.
+        """
+        best = self._longest_within(room)
+        if best < 0:
+            return best
+        best_gap = room - self._length(best)
+        if best_gap >= self._length(0):
+            return best
+
+        shorter = self._longest_within(room // 2)
+        for _ in range(_MAX_PAIRS_TRIED):
+            if shorter < 0 or best_gap == 0:
+                break
+            longer = self._longest_within(room - self._length(shorter))
+            gap = room - self._length(shorter) - self._length(longer)
+            if longer != shorter and gap < best_gap:
+                best = longer
+                best_gap = gap
+            shorter = self._longest_within(self._length(shorter) - 1)
+        return best
+
+    def _longest_within(self, length: int) -> int:
+        return bisect.bisect_right(self._by_length, (length, 0)) - 1
+
+    def _length(self, index: int) -> int:
+        return self._by_length[index][0]

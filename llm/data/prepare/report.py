@@ -37,7 +37,11 @@ def build_report(output: Output) -> dict[str, Any]:
         report[key] = train[key]
     if train["kind"] == "examples":
         report["fill"] = report["tokens"] / (report["rows"] * report["seq_len"])
-    report["tokenizer"] = train["tokenizer"]
+    report["tokenizer"] = dict(train["tokenizer"])
+    if "chat_templates" in report["tokenizer"]:
+        report["tokenizer"]["chat_templates"] = list(
+            train["tokenizer"]["chat_templates"]
+        )  # their names, not their source
     report["splits"] = split_counts
     return report
 
