@@ -123,6 +123,11 @@ def test_generation_blocks_decide_what_is_trained(render):
     assert text.count("«") == 1 and text.endswith("r<|im_end|>\n«<|im_start|>assistant\nb<|im_end|>\n»")
 
 
+def test_a_turn_ends_at_the_stop_token_and_not_at_a_special_token_before_it(render):
+    template = each_message(HEADER + BODY + "<s><|endoftext|> ") + PROMPT
+    assert render(dialogue("q", "a"), template)[0].endswith("assistant\n«a<s><|endoftext|>» ")
+
+
 def test_templates_without_a_header_or_without_a_special_token(render):
     instructions = each_message(for_assistant(" {{ m.content }} {{ eos_token }}", "[INST] {{ m.content }} [/INST]"))
     assert render(TWO_TURNS, instructions) == ["[INST] q [/INST]« a <|endoftext|>»[INST] r [/INST]« b <|endoftext|>»"]
@@ -238,6 +243,8 @@ REFUSALS = [
     (TWO_TURNS, "{{ raise_exception('Roles must alternate') }}", "line 1: the chat template fails on it.*Roles must"),
     (TWO_TURNS, "{{ messages.__class__.__mro__ }}", "unsafe"),
     (TWO_TURNS, "{{ messages.append(1) }}", "unsafe"),
+    (tool_chat("f", '{"x": "\\ud83d"}'), CHATML, "half a surrogate pair"),
+    (dialogue("q", "a", "r", "b")[1:], CHATML.replace("in messages", "in messages[1:]"), "where message 1 starts"),
     (TWO_TURNS, "{% for %}", "not valid Jinja"),
     (TWO_TURNS, None, "has no chat template. Give --chat-template"),
 ]

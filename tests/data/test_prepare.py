@@ -52,6 +52,33 @@ def test_packing_drops_nothing(tmp_path_factory, texts, length, shard_size):
     assert report["tokens"] == report["tokens_in"] == sum(len(text.encode()) + 1 for text in texts)
 
 
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.lists(st.integers(0, 70), max_size=12), st.integers(2, 40), st.integers(260, 500), st.integers(0, 12))
+def test_shards_do_not_depend_on_how_the_tokens_arrive_or_where_the_writer_resumes(
+    sizes, length, shard_size, resume_at
+):
+    token_ids = np.arange(sum(sizes), dtype=np.uint16)
+
+    def shards_of(pieces, resume_at=None):
+        files = {}
+        store = mock.Mock(upload=lambda key, path: files.update({key: path.read_bytes()}))
+        writer = mds.SplitWriter(store, "train", length, token_ids.dtype, shard_size)
+        for number, piece in enumerate(pieces):
+            if number == resume_at:
+                state = json.loads(json.dumps(writer.state_dict()))
+                pending_rows = writer.pending_rows()
+                writer.close()
+                writer = mds.SplitWriter(store, "train", length, token_ids.dtype, shard_size)
+                writer.load_state_dict(state, pending_rows)
+            writer.add_tokens(piece)
+        writer.finish()
+        writer.close()
+        assert writer.num_tokens == len(token_ids)
+        return writer.shards, files
+
+    assert shards_of(np.split(token_ids, np.cumsum(sizes, dtype=int)), resume_at) == shards_of([token_ids])
+
+
 @pytest.mark.parametrize("length", [9, 256, 70_000])
 def test_the_bytes_are_those_of_streamings_own_writer(tmp_path, length):
     prepare([write(tmp_path / "in.jsonl", ["ab" * 40_000])], tmp_path / "ours", length)

@@ -20,6 +20,7 @@ from llm.stores import open_store
 from tests.data.chats import chat_tokenizer, dialogue, stored_examples, write_chats, write_records
 from tests.data.stored import shard_bytes, stored_documents
 from tests.harness import command, prepare
+from tests.hooks import stop_after
 
 SMALL = {"shard_size": 500, "val_fraction": 0.3}
 
@@ -287,3 +288,18 @@ def test_a_set_of_release_1_grows_through_the_command(tmp_path):
     assert json.loads(process.stdout)["splits"]["train"]["documents"] == before.description["documents"] + 16
     after = open_dataset(str(out)).train
     assert after.description["version"] == 1 and after.has_fingerprint(before.fingerprint, before.num_shards)
+
+
+@pytest.mark.slow
+def test_a_run_on_raw_files_moves_to_a_set_that_has_grown_from_them(new_run, tmp_path):
+    old = write_texts(tmp_path / "corpus/old.jsonl", "old", count=24)
+    run = new_run(f"data.path={old.parent}", "data.prepare={tokenizer: bytes, val_fraction: 0.3}")
+    run.train(hooks=stop_after(1), code=75)
+    new = write_texts(tmp_path / "corpus/new.jsonl", "NEW", count=24)
+    assert "--append" in run.train(code=2).output
+
+    prepare([old], tmp_path / "out", val_fraction=0.3)
+    add([new.parent], tmp_path / "out")
+    run.train(f"data.path={tmp_path / 'out'}")
+    shown = command("batch", run.location, "--step", 5, "--json").stdout
+    assert any("NEW" in row["text"] for row in json.loads(shown)["rows"])

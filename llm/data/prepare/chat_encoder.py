@@ -10,6 +10,7 @@ from llm.data.mds import IGNORE_INDEX
 from llm.data.prepare.chat_template import ChatTemplates, RenderedChat
 from llm.data.prepare.conversations import Conversation, InvalidConversation
 from llm.data.prepare.records import BadRecord, LabeledExample, checked_text
+from llm.data.prepare.surrogates import replace_surrogates
 from llm.data.tokenizer import Tokenizer
 
 # A text with more characters than this for each position of a row is too long, and is not even tokenized.
@@ -67,20 +68,27 @@ class ChatEncoder:
         return ChatExamples(examples)
 
     def end_of_turn_id(self) -> int | None:
-        """The token that ends an assistant's turn, if it is one special token. Generation must stop at it."""
-        end_of_turn = self._templates.choose(has_tools=False).turn_ending.end_of_turn.strip()
-        added_tokens = self._tokenizer.backend.get_added_tokens_decoder()
-        return next((token_id for token_id, token in added_tokens.items() if token.content == end_of_turn), None)
+        """The token that ends an assistant's turn, if a special token does. Generation must stop at it."""
+        try:
+            end_of_turn = self._templates.choose(has_tools=False).turn_ending.end_of_turn.strip()
+        except InvalidConversation:  # the conversations all had tools, and used another template
+            return None
+        for token_id, token in self._tokenizer.backend.get_added_tokens_decoder().items():
+            if token.content.strip() and end_of_turn.endswith(token.content):
+                return token_id
+        return None
 
     def _tokenize(self, text: str) -> tokenizers.Encoding:
         checked = checked_text(text)
         if isinstance(checked, BadRecord):
             raise InvalidConversation(checked.reason)
+        if replace_surrogates(text)[1]:  # the readers replace all others
+            raise InvalidConversation("the arguments of a tool call hold half a surrogate pair")
         if not hasattr(self._thread_local, "backend"):
             backend = self._tokenizer.copy().backend
             backend.encode_special_tokens = False  # the template spells them out, and they must become their own ids
             self._thread_local.backend = backend
-        return self._thread_local.backend.encode_batch([checked], add_special_tokens=False)[0]
+        return self._thread_local.backend.encode_batch([text], add_special_tokens=False)[0]
 
     def _label(self, encoding: tokenizers.Encoding, rendered: RenderedChat) -> LabeledExample:
         """Score each token that overlaps a trained span, as transformers does."""

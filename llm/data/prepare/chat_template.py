@@ -61,6 +61,7 @@ class ChatTemplate:
         self._variables = tokenizer.special_tokens
         added_tokens = [token.content for token in tokenizer.backend.get_added_tokens_decoder().values()]
         self._added_tokens = tuple(token for token in added_tokens if token.strip())
+        self._stop_tokens = tuple(tokenizer.decode([token_id]) for token_id in tokenizer.stop_ids)
 
     def render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
         """Return the text that `apply_chat_template` gives for a conversation."""
@@ -154,21 +155,21 @@ class ChatTemplate:
         question = {"role": "user", "content": "Hello"}
         messages = [question, {"role": "assistant", "content": _MARKER}]
         try:
-            self.render(Conversation(messages))
+            self.render(Conversation([*messages, question]))
         except InvalidConversation:  # some templates insist on a system prompt
             messages.insert(0, {"role": "system", "content": "Answer"})
         _, marker, ending = self.render(Conversation(messages)).rpartition(_MARKER)
         if not marker:
             raise InvalidConversation("the chat template leaves out the assistant's turns")
 
-        token_spans = [(ending.find(token), -len(token)) for token in self._added_tokens if token in ending]
-        if token_spans:
-            start, negative_length = min(token_spans)  # the first one, and of those the longest
-            end_of_turn = ending[: start - negative_length]
-        else:
-            ending_before_question = self.render(Conversation([*messages, question])).rpartition(_MARKER)[2]
-            shared_ending = os.path.commonprefix([ending, ending_before_question])  # noqa: RUF071 (no paths)
-            end_of_turn = shared_ending.rstrip() or shared_ending
+        ending_before_question = self.render(Conversation([*messages, question])).rpartition(_MARKER)[2]
+        shared_ending = os.path.commonprefix([ending, ending_before_question])  # noqa: RUF071 (no paths)
+        end_of_turn = (
+            _through_first_token(shared_ending, self._stop_tokens)
+            or _through_first_token(ending, self._added_tokens)
+            or shared_ending.rstrip()
+            or shared_ending
+        )
         return TurnEnding(end_of_turn, trailer=ending[len(end_of_turn) :])
 
     def _generation_blocks(self, conversation: Conversation, text: str) -> list[Span]:
@@ -213,12 +214,12 @@ class ChatTemplate:
 
         # The generation prompt does not tell where the answer starts, so see where the template puts its content.
         marked = history._replace(messages=[*history.messages, {"role": "assistant", "content": _MARKER}])
-        before_content = self.render(marked).rpartition(_MARKER)[0]
+        before_content, marker, _ = self.render(marked).rpartition(_MARKER)
         candidates = [before_content, before_content.rstrip()]
         if prompt.rstrip() == before_content.rstrip():
             candidates.insert(0, prompt)
         for candidate in candidates:
-            if text.startswith(candidate):
+            if marker and text.startswith(candidate):
                 return candidate
         raise InvalidConversation(f"the chat template gives no way to tell where message {index + 1} starts")
 
@@ -314,6 +315,13 @@ def _tag_with_edge(tag: re.Match[str]) -> str:
     left_control, end, right_control = tag.groups(default="")
     edge = "{% if true %}" + _BLOCK_EDGE + "{% endif " + right_control + "%}"
     return "{%" + left_control + f" {end}generation " + "%}" + edge
+
+
+def _through_first_token(text: str, tokens: Sequence[str]) -> str:
+    """Return the text up to the end of the first of these tokens in it, or "" if it has none."""
+    return min(
+        (text[: text.index(token) + len(token)] for token in tokens if token and token in text), key=len, default=""
+    )
 
 
 def _is_continued_by(example: RenderedChat, text: str) -> bool:

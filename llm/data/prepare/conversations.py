@@ -107,7 +107,7 @@ def _read_message(item: Any, name: str) -> Message:
         message["tool_calls"] = _read_tool_calls(message["tool_calls"], name)
     elif content is None:
         raise InvalidConversation(f"{name} has no content")
-    return {"role": _ROLES.get(speaker.lower(), speaker), "content": _text_of(content or "", name), **message}
+    return {"role": _ROLES.get(speaker.lower(), speaker), "content": _text_of(content, name), **message}
 
 
 def _read_tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
@@ -122,6 +122,8 @@ def _read_tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
 
 def _text_of(content: Any, name: str) -> str:
     """Return a message's text. Content that is given as a list of parts is joined, with nothing between them."""
+    if content is None:
+        return ""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
