@@ -33,7 +33,7 @@ def read_packed_chunk(stream: io.BufferedReader, name: str) -> Iterator[np.ndarr
     """Yield the token ids in blocks. The last chunk of a data set is filled up with a separator token."""
     header = stream.read(_PACKED_HEADER.size).ljust(_PACKED_HEADER.size, b"\0")
     _, version, code, num_tokens = _PACKED_HEADER.unpack(header)
-    if version != 1 or code not in _PACKED_DTYPES:
+    if version != 1 or code not in _PACKED_DTYPES or num_tokens == 0:
         raise UserError(f"{name} has a LitGPT header that is damaged, or of a version that is not known.")
     return read_blocks(stream, name, np.dtype(_PACKED_DTYPES[code]), num_tokens)
 

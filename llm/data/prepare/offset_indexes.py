@@ -5,6 +5,7 @@ OLMo's `NAME.csv.gz` has no header, and a row `start,end,id,source,line` for eac
 """
 
 import csv
+import gzip
 import io
 import re
 import zlib
@@ -26,7 +27,7 @@ def is_olmo_index(file: InputFile) -> bool:
     try:
         with file.open() as stream:
             return _OLMO_FIRST_ROW.match(stream.read(64)) is not None
-    except (EOFError, zlib.error):
+    except (EOFError, zlib.error, gzip.BadGzipFile):
         return True
 
 
@@ -44,7 +45,7 @@ def olmo_document_ends(index: InputFile) -> Iterator[int]:
                     raise ValueError(f"no document starts at token {previous_end:,}")
                 previous_end = int(row[1])
                 yield previous_end
-    except (csv.Error, ValueError, IndexError, EOFError, zlib.error, OSError) as error:
+    except (csv.Error, ValueError, IndexError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f"{index.name} is damaged or cut short: {error}.") from None
 
 
