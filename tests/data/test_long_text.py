@@ -1,6 +1,7 @@
 """Long runs of digits or dashes, whose tokens depend on where the run starts or ends."""
 
 import random
+import zlib
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from llm.config.data import PrepareConfig
 from llm.data.prepare import long_text
 from llm.data.prepare.encoder import RecordEncoder
-from llm.data.tokenizer import load_tokenizer
+from llm.data.tokenizer import Tokenizer, load_tokenizer
 from tests.harness import from_hub
 
 
@@ -81,3 +82,13 @@ def test_300_000_digits_or_dashes_with_public_tokenizers(name):
     for run in ("-" * 300_001, "0" * 300_001, digits(300_001)):
         text = f"It starts: {run} and ends."
         assert encoder.encode(text).tolist() == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("backend", "checksum"), [(grouping_bpe(), 3517455205), (unigram(), 1517480046)], ids=["bpe", "unigram"]
+)
+def test_release_1s_rules_give_the_ids_that_release_1_gave(monkeypatch, backend, checksum):
+    monkeypatch.setattr("llm.data.prepare.encoder.CHUNK_SIZE", 300)
+    text = f"a b{'-' * 1001} ab {digits(1001)}" + " ab" * 300
+    encoder = RecordEncoder(Tokenizer(backend, "test", None), PrepareConfig(eos=False, input_rules=1), 16)
+    assert zlib.crc32(encoder.encode(text).tobytes()) == checksum

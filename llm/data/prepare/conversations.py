@@ -93,6 +93,7 @@ def _read_message(item: Any, name: str) -> Message:
     content = message.pop("value" if is_sharegpt else "content", None)
     if not isinstance(speaker, str):
         raise InvalidConversation(f"{name} has no 'role' or 'from'")
+    speaker = speaker.strip()
     if is_sharegpt and speaker.lower() not in _ROLES:
         raise InvalidConversation(f"{name} is from {speaker[:40]!r}, which is none of {', '.join(_ROLES)}")
     if message.get("weight", 1) not in (0, 1):

@@ -13,7 +13,7 @@ from llm.config.data import PrepareConfig
 from llm.data.mds import IGNORE_INDEX
 from llm.data.prepare.chat_encoder import ChatEncoder, ChatExamples, UnusedConversation
 from llm.data.prepare.conversations import Conversation
-from llm.data.prepare.long_text import tokenize_in_chunks
+from llm.data.prepare.long_text import tokenize_in_chunks, tokenize_in_chunks_as_release_1
 from llm.data.prepare.records import BadRecord, Content, LabeledExample, PromptResponse
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
@@ -40,6 +40,7 @@ class RecordEncoder:
         self.dtype = np.dtype("uint16" if self.vocab_size <= 2**16 else "uint32")
         self._prefix = np.array([tokenizer.bos_id] if config.bos else [], self.dtype)
         self._suffix = np.array([tokenizer.eos_id] if config.eos else [], self.dtype)
+        self._input_rules = config.input_rules
         self.chat = ChatEncoder(tokenizer, seq_len, self.dtype, add_bos=config.bos)
         self._thread_local = threading.local()
         self._unused_backends = [tokenizer.backend]
@@ -121,7 +122,8 @@ class RecordEncoder:
         return self._thread_backend().encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def _tokenize_in_chunks(self, text: str) -> Iterator[np.ndarray]:
-        for token_ids in tokenize_in_chunks(text, self._tokenize, CHUNK_SIZE):
+        in_chunks = tokenize_in_chunks_as_release_1 if self._input_rules == 1 else tokenize_in_chunks
+        for token_ids in in_chunks(text, self._tokenize, CHUNK_SIZE):
             yield token_ids.astype(self.dtype)
 
 

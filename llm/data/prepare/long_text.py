@@ -31,6 +31,29 @@ def tokenize_in_chunks(text: str, tokenize: Tokenize, chunk_size: int) -> Iterat
         start = end
 
 
+def tokenize_in_chunks_as_release_1(text: str, tokenize: Tokenize, chunk_size: int) -> Iterator[np.ndarray]:
+    """Cut as release 1 did, within a run of digits too. A run that it began needs the same shards to resume."""
+    start = 0
+    overlap = ""
+    while start < len(text):
+        earliest = start + chunk_size
+        cut = None
+        if earliest + chunk_size // 2 >= len(text):
+            cut = len(text)
+        else:
+            word_ends = (match.end() for match in _WORD_END.finditer(text, earliest, earliest + chunk_size // 4))
+            for offset in itertools.chain(itertools.islice(word_ends, 32), range(earliest, earliest + 64)):
+                tokens_before = tokenize(text[offset - _OVERLAP : offset])
+                if tokenize(text[offset - _OVERLAP : offset + _OVERLAP])[: len(tokens_before)] == tokens_before:
+                    cut = offset
+                    break
+        end = earliest if cut is None else cut
+        num_overlap_tokens = len(tokenize(overlap)) if overlap else 0
+        yield np.asarray(array.array("I", tokenize(overlap + text[start:end])))[num_overlap_tokens:]
+        overlap = "" if cut is None else text[end - _OVERLAP : end]
+        start = end
+
+
 def _tokenize_chunk(text: str, tokenize: Tokenize, start: int, end: int) -> list[int]:
     """Tokenize `text[start:end]` as the continuation of a text.
 
