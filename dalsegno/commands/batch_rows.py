@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from dalsegno.config.limits import read_stored_config
 from dalsegno.config.run import RunConfig
 from llm.checkpoint.reader import Checkpoint, find_checkpoints, list_checkpoints
 from llm.checkpoint.records import RUN_FILE, RUN_VERSION, config_folder, read_rollbacks, record_key, record_numbers
@@ -114,7 +115,7 @@ def _read_config(store: Store, attempt: int) -> RunConfig:
     """Release 1 kept only the newest attempt's config."""
     for key in (f"{config_folder(attempt)}/config.yaml", "config.yaml"):
         try:
-            return RunConfig.model_validate(yaml.safe_load(store.read(key)))
+            return RunConfig.model_validate(read_stored_config(store, key))
         except FileNotFoundError:
             continue
         except (yaml.YAMLError, ValueError):

@@ -10,6 +10,7 @@ from dalsegno.config.errors import Mistakes
 from dalsegno.config.limits import (
     MAX_INTERPOLATION_DEPTH,
     MAX_INTERPOLATIONS,
+    MAX_INTERPOLATIONS_BEHIND_A_VALUE,
     check_totals,
     check_value,
     check_yaml,
@@ -46,6 +47,7 @@ class _Resolver:
         self._values = 0
         self._characters = 0
         self._interpolations = 0
+        self._interpolations_behind_value = 0
         self._depth = 0
         self._refusal: UserError | None = None  # kept here, since OmegaConf wraps errors and `oc.select` drops them
 
@@ -73,10 +75,14 @@ class _Resolver:
     def evaluate(self, interpolate: Callable[[], Any]) -> Any:
         """Evaluate one value that has interpolations. Those that it refers to come through here too."""
         self._interpolations += 1
+        self._interpolations_behind_value = self._interpolations_behind_value + 1 if self._depth else 0
         self._depth += 1
         try:
             if self._depth > MAX_INTERPOLATION_DEPTH:
                 raise too_large(self._name, f"a chain of more than {MAX_INTERPOLATION_DEPTH} interpolations")
+            if self._interpolations_behind_value > MAX_INTERPOLATIONS_BEHIND_A_VALUE:
+                limit = MAX_INTERPOLATIONS_BEHIND_A_VALUE
+                raise too_large(self._name, f"a value that leads to more than {limit} further interpolations")
             if self._interpolations > MAX_INTERPOLATIONS:
                 raise too_large(self._name, f"more than {MAX_INTERPOLATIONS:,} interpolations to resolve")
             result = interpolate()

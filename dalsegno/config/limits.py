@@ -2,11 +2,16 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 
 from llm.errors import UserError
+from llm.small_files import read_at_most
+from llm.text import decode_text
+
+if TYPE_CHECKING:
+    from llm.stores import Store
 
 MAX_BYTES = 4 * 2**20  # of a file, and of all keys and values once aliases and interpolations are written out
 MAX_VALUES = 100_000  # keys, values, sections and lists, counted in the same way
@@ -15,6 +20,7 @@ MAX_VALUE_LENGTH = 65_536
 MAX_EXTENDS_DEPTH = 32
 MAX_INTERPOLATION_DEPTH = 16
 MAX_INTERPOLATIONS_IN_A_VALUE = 64
+MAX_INTERPOLATIONS_BEHIND_A_VALUE = 256  # through all that it refers to
 MAX_INTERPOLATIONS = 20_000
 
 # The parser in C is fast. Where it gives up, the one in Python may still read on, so that is checked too.
@@ -32,6 +38,15 @@ class _Extent(NamedTuple):
 def too_large(name: str, excess: str) -> UserError:
     """The error for a config that is past a limit."""
     return UserError(f"{name} has {excess}, which is past the limit for a config.")
+
+
+def read_stored_config(store: "Store", key: str) -> Any:
+    """Parse a run folder's config, which someone else may have written. No interpolation is resolved."""
+    name = f"{store.url}/{key}"
+    with store.open(key) as file:
+        text = decode_text(read_at_most(file, name, MAX_BYTES), name)
+    check_yaml(text, name)
+    return yaml.safe_load(text)
 
 
 def check_yaml(text: str, name: str) -> None:

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import yaml
 
-from dalsegno.config.limits import MAX_BYTES, check_yaml
+from dalsegno.config.limits import read_stored_config
 from dalsegno.report import downsample
 from dalsegno.report.metrics import Metrics, read_metric_chunks, read_metrics
 from dalsegno.report.timing import time_breakdown
 from llm.checkpoint.metric_history import METRICS_FILE, newest_history
 from llm.checkpoint.records import RUN_FILE, RUN_VERSION, Rollback, read_records, read_rollbacks, record_numbers
 from llm.errors import UserError, check_version
-from llm.small_files import read_at_most
 from llm.stores import Store
 from llm.stores.credentials import redact
 from llm.text import decode_text
@@ -179,10 +178,7 @@ def _read_settings(store: Store) -> dict[str, str]:
     """Return the run's config.yaml as text by dotted key."""
     file_name = f"{store.url}/config.yaml"
     try:
-        with store.open("config.yaml") as file:
-            text = decode_text(read_at_most(file, file_name, MAX_BYTES), file_name)
-        check_yaml(text, file_name)
-        config = yaml.safe_load(text)
+        config = read_stored_config(store, "config.yaml")
     except FileNotFoundError:
         return {}  # the first launch has not written it yet
     except yaml.YAMLError:

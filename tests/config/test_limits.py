@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
+from dalsegno.commands.batch_rows import _read_config
 from dalsegno.config.errors import validate
 from dalsegno.config.limits import check_yaml
 from dalsegno.config.load import load_config
@@ -76,6 +77,7 @@ def test_a_config_past_a_limit_is_refused_under_a_cap_on_memory_and_time(tmp_pat
         ("a: '" + "${" * 1000 + "'", "more than 64 interpolations"),
         ("a: '${oc.decode:" + "[" * 5000 + "}'", "cannot be read"),
         (tower("x" * 1000, "${.@}" * 9, 12), "65,536 characters"),
+        (tower("''", "${oc.select:.@}" * 3, 15), "more than 256 further interpolations"),
         (tower("x", "${.@}", 40), "chain of more than 16 interpolations"),
         (tower("x" * 60_000, "['${..@}', '${..@}', '${..@}']", 15), "4 MiB of text"),
         ("variables: {a: {x: '${variables.b}'}, b: {y: '${variables.a}'}}", "32 levels of nesting"),
@@ -102,17 +104,19 @@ def test_a_config_past_a_limit_is_refused_under_a_cap_on_memory_and_time(tmp_pat
     check_refusals(tmp_path, load_config, cases)
 
 
-def test_interpolations_that_stand_for_nothing_are_counted_too(tmp_path, monkeypatch):
+def test_the_interpolations_of_all_values_are_counted_together(tmp_path, monkeypatch):
     monkeypatch.setattr("dalsegno.config.interpolation.MAX_INTERPOLATIONS", 100)
-    (tmp_path / "run.yaml").write_text(TINY + tower("''", "${oc.select:.@}" * 3, 15))
+    (tmp_path / "run.yaml").write_text(TINY + "variables: [" + "'${max_seq_len}'," * 101 + "]")
     with pytest.raises(UserError, match="more than 100 interpolations"):
         load_config(tmp_path / "run.yaml")
 
 
-def test_the_report_has_the_same_limits_for_a_stored_config(tmp_path):
+def test_report_and_batch_have_the_same_limits_for_a_stored_config(tmp_path):
     (tmp_path / "config.yaml").write_text(ALIAS_BOMB)
     with pytest.raises(UserError, match="100,000 keys and values"):
         _read_settings(open_store(tmp_path))
+    with pytest.raises(UserError, match="100,000 keys and values"):
+        _read_config(open_store(tmp_path), attempt=1)
 
 
 @pytest.mark.slow

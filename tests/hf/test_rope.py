@@ -181,6 +181,24 @@ def test_the_original_length_is_the_one_trained_at_before_the_scaling(tmp_path):
     assert original_length(*start, "model={}") == original_length(*start, "model={}", yarn) == 12
 
 
+def test_compiled_blocks_follow_a_new_rope_and_compile_anew_only_for_a_new_length():
+    torch.compiler.reset()
+    graphs = []
+
+    def count_graph(graph, _inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    scaled = build(24, n_layers=1, rope_fraction=0.5, rope_scaling={"name": "yarn", "factor": 4})
+    net = build(24, n_layers=1, rope_fraction=0.5)
+    net.blocks[0].forward = torch.compile(net.blocks[0].forward, backend=count_graph, dynamic=False, fullgraph=True)
+    net(LONG[:, :24])
+    for length, expected_graphs in [(24, 1), (96, 2)]:
+        net.set_context(scaled.config, length)
+        close(net(LONG[:, :length]), scaled(LONG[:, :length]))
+        assert len(graphs) == expected_graphs
+
+
 def test_a_built_network_takes_a_new_rope_and_length():
     longer = ModelConfig(**SMALL, rope_theta=500, rope_scaling={"name": "yarn", "factor": 4})
     net = build(24)
