@@ -102,6 +102,10 @@ class RunConfig(Section):
 
     time_limit: WallTime | None = None
     """Save and stop this long after the launch."""
+    spot_notice: Literal["aws", "gcp", "azure"] | None = None
+    """The cloud whose metadata service is polled for a notice of preemption, on which the job saves and stops."""
+    spot_notice_url: Annotated[str, Field(pattern=r"^https?://[^/\s]+/?$")] | None = None
+    """The metadata service's address in place of the cloud's own, as in `http://127.0.0.1:8080`."""
     store_timeout: WallTime = "10m"
     """How long a failed request to an object store or to Hugging Face is retried, before the job exits with 69."""
     step_timeout: WallTime = "15m"
@@ -179,6 +183,8 @@ class RunConfig(Section):
             conflicts["load_weights_only"] = "needs load_path"
         if self.load_average and not self.load_weights_only:
             conflicts["load_average"] = "needs load_weights_only"
+        if self.spot_notice_url and not self.spot_notice:
+            conflicts["spot_notice_url"] = "needs spot_notice"
         if self.save_folder == "":
             conflicts["save_folder"] = "is empty; give a folder, or null to store nothing"
         if self.callbacks.profiler and not self.save_folder:

@@ -6,8 +6,10 @@ An exit code cannot say so much, and a rank that is killed says nothing. So each
 import dataclasses
 import json
 import os
+import threading
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 NOTES_VARIABLE = "DALSEGNO_NOTES"  # the folder for the files; without it, ranks keep none
 _NOTE_BYTES = 256
@@ -34,20 +36,25 @@ class NoteWriter:
 
     def __init__(self, folder: Path | None, local_rank: int) -> None:
         self._note = Note()
+        self._lock = threading.Lock()
         self._descriptor = None
         if folder is not None:
             self._descriptor = os.open(folder / f"{local_rank}.json", os.O_WRONLY | os.O_CREAT)
-            self._write()
+            self._update()
 
     def begin_step(self, step: int) -> None:
-        self._note = Note(step)
-        self._write()
+        self._update(step=step)
 
-    def end(self, code: int, is_final: bool, node_is_leaving: bool) -> None:
-        self._note = Note(self._note.step, code, is_final, node_is_leaving)
-        self._write()
+    def note_that_node_is_leaving(self) -> None:
+        self._update(node_is_leaving=True)
 
-    def _write(self) -> None:
-        if self._descriptor is not None:
+    def end(self, code: int, is_final: bool) -> None:
+        self._update(code=code, is_final=is_final)
+
+    def _update(self, **changes: Any) -> None:
+        if self._descriptor is None:
+            return
+        with self._lock:
+            self._note = dataclasses.replace(self._note, **changes)
             # One write of a fixed length: a kill cannot tear it, and a disk that fills up later cannot refuse it.
             os.pwrite(self._descriptor, json.dumps(dataclasses.asdict(self._note)).ljust(_NOTE_BYTES).encode(), 0)

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from dalsegno import messages
 from dalsegno.launch import torchrun
 from dalsegno.launch.notes import NOTES_VARIABLE, NoteWriter
+from dalsegno.launch.spot import listen_for_notice
 from dalsegno.training.signals import StopRequest
 from llm.errors import EXIT_FAILED, EXIT_REFUSED, EXIT_UNAVAILABLE, RunError, Unavailable
 from llm.stores.credentials import redact
@@ -71,7 +72,7 @@ def run_and_exit(work: Callable[[], int], stop: StopRequest | None = None, notes
         is_final = False
     stop.in_startup = False
     if notes is not None:
-        notes.end(code, is_final, stop.node_is_leaving)
+        notes.end(code, is_final)
     sys.stdout.flush()
     if code == EXIT_REFUSED and _global_rank() != 0:
         time.sleep(1)  # so that rank 0, whose output is shown, can print the error first
@@ -117,6 +118,14 @@ def _train(
     local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
     with conflicts_as_user_error():
         config.check_ranks(world_size, local_world_size)
+
+    def stop_for_notice(seconds_left: float) -> None:
+        print(f"{config.spot_notice} takes this machine back in {seconds_left:.0f} s, so the job stops.", flush=True)
+        notes.note_that_node_is_leaving()
+        stop.request(seconds_left)
+
+    if config.spot_notice is not None and int(os.environ.get("LOCAL_RANK", 0)) == 0:
+        listen_for_notice(config.spot_notice, config.spot_notice_url, stop_for_notice)
 
     from callbacks.step_announcer import StepAnnouncer
     from dalsegno.training.loop import train

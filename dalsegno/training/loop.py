@@ -109,6 +109,9 @@ def _run_attempt(
 
 def _save_and_finish(attempt: Attempt, stop_reason: str | None, stop: StopRequest) -> int:
     """Store the last checkpoint and the report, and return the exit code. `stop_reason` is None at the run's end."""
+    if stop_reason == SIGNAL:
+        # The request may have gone to one rank only. The checkpoint needs them all, so all keep its deadline.
+        stop.request(min(attempt.folder.ranks.all_gather(stop.grace_left())))
     if stop_reason != SAVE_FAILED:
         attempt.save_last()
     upload_timeout = attempt.folder.store_timeout
@@ -117,9 +120,6 @@ def _save_and_finish(attempt: Attempt, stop_reason: str | None, stop: StopReques
         upload_timeout = min(upload_timeout, stop.time_left())
         grace_left = stop.grace_left()
     outage = attempt.saver.finish(upload_timeout, grace_left)
-    if stop_reason == SIGNAL:
-        # The signal may have gone to another rank only. This one, too, must now finish within the grace period.
-        stop.request()
     metrics_failure = finish_outputs(attempt, stop, store_is_up=outage is None)
 
     if outage is not None:

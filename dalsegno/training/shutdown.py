@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -44,7 +43,7 @@ def _finish_outputs(attempt: Attempt, stop: StopRequest, store_is_up: bool) -> s
     may_write = store_is_up and attempt.setup.config.save_folder is not None
     metrics_failure = None
     if may_write and folder.remote:
-        metrics_failure = _try_in_thread(lambda: upload_metrics(attempt), lambda: _grace_left(stop) > _EXIT_MARGIN)
+        metrics_failure = _try_in_thread(lambda: upload_metrics(attempt), lambda: stop.grace_left() > _EXIT_MARGIN)
     started = time.monotonic()
 
     def may_wait(timeout: float) -> bool:
@@ -125,12 +124,6 @@ def _write_report(folder: RunFolder) -> None:
 
 def _rewrite_report(store: Store) -> None:
     store.write(REPORT, render([describe_run(store)]))
-
-
-def _grace_left(stop: StopRequest) -> float:
-    if stop.requested_at is None:
-        return math.inf
-    return stop.grace - (time.monotonic() - stop.requested_at)
 
 
 def _try_in_thread(work: Callable[[], None], may_wait: Callable[[], bool]) -> str | None:

@@ -1,5 +1,6 @@
-"""How one rank receives a request to stop: a signal, or the death of its launcher."""
+"""How one rank receives a request to stop: a signal, a spot notice, or the death of its launcher."""
 
+import math
 import os
 import signal
 import sys
@@ -30,8 +31,8 @@ class StopRequest:
     def __init__(self) -> None:
         self.requested_at: float | None = None  # by time.monotonic()
         self.in_startup = True  # until the first step has finished
-        self.node_is_leaving = False  # whether the cloud has said that it will take this node back
-        self.grace = float(os.environ.get(GRACE_VARIABLE, _DEFAULT_GRACE))
+        self._grace = float(os.environ.get(GRACE_VARIABLE, _DEFAULT_GRACE))
+        self._deadline = math.inf
 
     def listen(self) -> None:
         """Start listening for signals. Call before any other thread exists.
@@ -43,14 +44,16 @@ class StopRequest:
         threading.Thread(target=self._wait_for_signal, name="signals", daemon=True).start()
         threading.Thread(target=self._poll, name="signals", daemon=True).start()
 
-    def request(self) -> None:
+    def request(self, seconds_left: float | None = None) -> None:
+        """Ask this rank to stop within `seconds_left`, by default the launcher's grace. The earliest deadline holds."""
+        now = time.monotonic()
+        self._deadline = min(self._deadline, now + (self._grace if seconds_left is None else seconds_left))
         if self.requested_at is None:
-            self.requested_at = time.monotonic()
+            self.requested_at = now
 
     def grace_left(self) -> float:
-        """Seconds until the launcher kills this rank."""
-        elapsed = 0.0 if self.requested_at is None else time.monotonic() - self.requested_at
-        return self.grace - elapsed
+        """Seconds until this rank is killed. Infinite while no stop is requested."""
+        return self._deadline - time.monotonic()
 
     def time_left(self) -> float:
         """`grace_left`, less a margin for a last, failing upload."""

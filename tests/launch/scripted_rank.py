@@ -29,5 +29,5 @@ if "step" in ending:
     notes.begin_step(ending["step"])
 if ending["code"] < 0:
     os.kill(os.getpid(), -ending["code"])
-notes.end(ending["code"], ending.get("is_final", False), node_is_leaving=False)
+notes.end(ending["code"], ending.get("is_final", False))
 sys.exit(ending["code"])
