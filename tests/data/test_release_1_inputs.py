@@ -78,7 +78,7 @@ def test_a_run_keeps_its_rules_on_a_machine_with_no_cache(new_run, tmp_path):
     folder = writers.save(tmp_path / "in", SPLITS)
     data = (f"data.path={folder}", "data.prepare.tokenizer=bytes", "scheduler.name=constant", "eval_interval=2ba")
     unbroken = new_run(*data).train("data.prepare.input_rules=1")
-    resumed = new_run(*data).train("data.prepare.input_rules=1", "max_duration=2ba")
+    resumed = new_run(*data).train("data.prepare.input_rules=1", "max_duration=4ba")
     resumed.train(environment=lambda _: {"DALSEGNO_CACHE": str(tmp_path / "empty")})
     assert "Preparing" in resumed.output
     assert_identical(resumed, unbroken)
