@@ -14,6 +14,7 @@ from typing import Any
 
 from benchmarks import scale_rank
 from benchmarks.common import argument_parser, log_progress
+from benchmarks.scale_save import measure_saves
 from benchmarks.scale_store import serve, write_dataset
 from benchmarks.servers import CREDENTIALS
 from llm.config.data import PrepareConfig
@@ -81,6 +82,13 @@ def _print_result(result: dict[str, Any]) -> None:
             f"Steps wait {waiting['waiting_share']:.2%} of {times(waiting)} {name.replace('_', ' ')}, "
             f"at most {waiting['longest_wait_seconds']:.3f} s at once; {waiting['peak_gb']:.2f} GB more at the peak"
         )
+    if "save" in result:
+        for save in (result["save"]["early"], result["save"]["late"]):
+            print(
+                f"A save at step {save['step']:>9,}: {save['seconds']:.3f} s ({save['cpu_seconds']:.3f} s of CPU), "
+                f"{save['bytes'] / 1e6:.2f} MB stored"
+            )
+        print(f"The later one costs {result['save']['ratio']:.2f}x ({result['save']['cpu_ratio']:.2f}x of CPU)")
 
 
 def main() -> None:
@@ -97,6 +105,9 @@ def main() -> None:
     result: dict[str, Any] = {}
     if "start" in parts or "waiting" in parts:
         result = measure_data(parts, args.tokens, args.shard_size, args.latency, args.steps, args.step_seconds)
+    if "save" in parts:
+        log_progress("Saving checkpoints")
+        result["save"] = measure_saves()
     if args.json:
         print(json.dumps(result, indent=2))
     else:
