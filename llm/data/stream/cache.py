@@ -47,6 +47,7 @@ class ShardCache:
         """
         path = self.root / name
         partial = path.with_suffix(".partial")
+        file: BinaryIO | None
         while True:
             with self._locked():
                 if path.exists():
