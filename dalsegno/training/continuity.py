@@ -110,15 +110,21 @@ def check_warm_start(setup: Setup, stored: StoredModel) -> list[str]:
 def _config_changes(stored_config: dict[str, Any], config: RunConfig) -> dict[str, str]:
     """`key: old -> new` for each setting that differs, by its dotted key."""
     # Validating fills in defaults, so a key added since the checkpoint was written counts as having had its default.
-    old = flatten(_with_stages_by_name(RunConfig.model_validate(stored_config).model_dump()))
-    new = flatten(_with_stages_by_name(redact(config.model_dump())))
+    stored = RunConfig.model_validate(stored_config)
+    common_stages = {stage.name for stage in stored.stages} & {stage.name for stage in config.stages}
+    old = _flat_settings(stored.model_dump(), common_stages)
+    new = _flat_settings(redact(config.model_dump()), common_stages)
     keys = [key for key in old | new if not key.endswith(".input_rules")]  # a run keeps its own, unasked
     return {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)}
 
 
-def _with_stages_by_name(config: dict[str, Any]) -> dict[str, Any]:
-    """With `stages` as a section, so that a change to one key of one stage is named as that."""
-    return config | {"stages": {stage.pop("name"): stage for stage in config["stages"]}}
+def _flat_settings(config: dict[str, Any], detailed_stages: set[str]) -> dict[str, Any]:
+    """Each setting by its dotted key. `stages` has the names, and only `detailed_stages` have keys of their own."""
+    settings = flatten(config) | {"stages": ", ".join(stage["name"] for stage in config["stages"]) or None}
+    for stage in config["stages"]:
+        if stage["name"] in detailed_stages:
+            settings |= flatten(stage, f"stages.{stage['name']}.")
+    return settings
 
 
 def _changed_classes(stored_config: dict[str, Any], config: RunConfig) -> list[str]:

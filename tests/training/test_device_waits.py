@@ -146,6 +146,13 @@ def test_a_step_with_experts_and_averages_waits_once(new_run):
     assert len(run.metrics("moe/balance")) == len(run.metrics("loss/average/a/train")) == 6
 
 
+def test_the_loss_of_each_source_adds_no_wait(new_run, dataset):
+    sources = f"data={{sources: {{a: {{path: {dataset}}}, b: {{path: {dataset}}}}}}}"
+    (seen,) = watch(new_run(MICROBATCHES, "precision=amp_bf16", sources))
+    # Its two reads of the batch, which is on the host, look like waits on a CPU. One for the losses would be a third.
+    assert seen.steps == [[*ONE_WAIT, "callbacks/source_losses.py", "callbacks/source_losses.py"]] * 6
+
+
 def test_stability_metrics_add_one_wait_to_the_steps_that_they_measure(new_run):
     run = new_run(MICROBATCHES, "precision=amp_fp16", "callbacks.stability.batch_interval=2")
     assert watch(run)[0].steps == [ONE_WAIT, [*ONE_WAIT, "callbacks/stability_monitor.py"]] * 3

@@ -12,10 +12,12 @@ import torch.nn.functional as F
 from composer import Callback
 
 from dalsegno.config.load import load_config
+from dalsegno.models.exporting import export
 from dalsegno.models.loaded import load_model
 from llm.config.rope import YarnScaling
 from llm.model.transformer import Transformer
-from tests.harness import ADAM, FSDP, TENSOR, Run, assert_close, assert_identical, prepare
+from tests.checkpoint.test_stored_examples import EXAMPLES, EXPECTED
+from tests.harness import ADAM, FSDP, TENSOR, Launch, Run, assert_close, assert_identical, prepare, train_rank
 from tests.hooks import At, Poison, RecordRows, kill, stop_after, terminate
 
 RAMP = "{name: ramp, duration: 3ba, global_train_batch_size: 4}"
@@ -129,6 +131,24 @@ def test_each_boundary_is_kept_with_the_length_and_rope_that_it_was_trained_in(s
     assert after.config.rope_scaling == YarnScaling(factor=2, original_max_seq_len=16)
 
 
+def test_an_export_has_the_length_and_rope_of_the_last_stage(staged, tmp_path):
+    export(staged.location, str(tmp_path / "hf"))
+    exported = load_model(str(tmp_path / "hf"), "cpu").net
+    assert json.loads((tmp_path / "hf/config.json").read_text())["max_position_embeddings"] == 32
+    assert exported.config.rope_theta == 50
+    assert (exported.config.rope_scaling.factor, exported.config.original_seq_len) == (2, 16)
+
+
+def test_a_run_of_release_1_goes_on_into_a_new_stage(tmp_path):
+    run = shutil.copytree(EXAMPLES / "run", tmp_path / "run")
+    stages = "stages=[{name: old, duration: 3ba}, {name: new, global_train_batch_size: 2}]"
+    overrides = [f"save_folder={run}", f"data.path={EXAMPLES / 'shards'}", "max_duration=4ba", stages]
+    Launch(tmp_path, train_rank, ([str(run / "config.yaml"), *overrides], [])).expect()
+    records = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert [record["loss/train/total"] for record in records[:3]] == pytest.approx(EXPECTED["losses"][:3], abs=1e-5)
+    assert records[3]["tokens"] - records[2]["tokens"] == 32
+
+
 def test_a_stages_first_step_has_the_losses_of_a_model_built_with_its_rope(staged):
     old = load_model(f"{staged.folder}/checkpoints/step-6", "cpu").net
     new = Transformer(load_model(staged.location, "cpu").net.config, 32)
@@ -190,6 +210,7 @@ def test_an_edit_to_the_past_is_refused_and_the_stages_that_it_shows_are_taken(n
     run.train(*edits, re.search(r"'(stages=.*)'", output)[1])
 
     stages = "stages=[{name: a, duration: 4ba}, {name: b, global_train_batch_size: 4, rope_theta: 500}]"
+    assert "applied: stages: None -> main, main-2" in run.output
     planned = reference("scheduler={name: constant}", "max_duration=7ba", stages)
     assert run.metrics("loss/train/total") == planned.metrics("loss/train/total")
     assert run.saved_steps() == [4, 7]  # the old end has become a boundary
