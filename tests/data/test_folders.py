@@ -193,6 +193,17 @@ def test_text_beside_its_tokens_needs_a_choice(tmp_path):
     assert read(tmp_path, folder, format="text") == (["all"], [])
 
 
+@pytest.mark.parametrize("name", ["ids/a.jsonl", "a_tokenized.jsonl"])
+def test_text_beside_records_of_token_ids_needs_a_choice(tmp_path, name):
+    with pytest.raises(UserError, match="both text and token ids"):
+        read(tmp_path, save(make(tmp_path, {"a.jsonl": "a"}), {name: '{"input_ids": [1, 2]}'}))
+
+
+def test_short_documents_do_not_make_two_files_copies(tmp_path):
+    prepare([save(tmp_path / "in", {"a.csv": "text\nx", "a.jsonl": '{"text": "y"}'})], tmp_path / "out")
+    assert stored_documents(tmp_path / "out/train") == ["x", "y"]
+
+
 def test_megatron_splits_keep_their_indexes(tmp_path):
     for split, documents in {"train": [[1, 2], [3]], "valid": [[4]], "test": [[5]]}.items():
         save(tmp_path / "in", {f"{split}_{name}": data for name, data in writers.megatron(documents, "int32").items()})

@@ -12,7 +12,7 @@ from llm.data.dataset import open_dataset
 from llm.data.prepare.job import PrepareJob
 from llm.errors import UserError
 from tests.data import token_writers as writers
-from tests.data.stored import shard_bytes
+from tests.data.stored import shard_bytes, stored_documents
 from tests.harness import assert_identical, prepare
 
 RELEASE_1_CONFIG = Path(__file__).parents[1] / "checkpoint/examples/version-1/run/config.yaml"
@@ -59,6 +59,12 @@ def test_the_same_command_keeps_a_data_set_of_release_1(tmp_path):
     assert shard_bytes(tmp_path / "out") == shards
     with pytest.raises(UserError, match="both text and token ids"):
         prepare([folder], tmp_path / "out", overwrite=True, **SETTINGS)
+
+
+def test_rules_1_take_the_only_text_field_beside_a_conversation(tmp_path):
+    row = {"summary": "a greeting", "messages": [{"role": "user", "content": "hello"}]}
+    prepare([writers.save(tmp_path / "in", {"a.jsonl": lines([row])})], tmp_path / "out", input_rules=1)
+    assert stored_documents(tmp_path / "out/train") == ["a greeting"]
 
 
 def test_only_the_sources_that_release_1_read_keep_its_rules():

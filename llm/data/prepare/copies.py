@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import posixpath
 from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -22,6 +23,14 @@ _FORMATS_BY_PREFERENCE = ("parquet", "arrow", "jsonl", "json", "csv", "text", "n
 _NUM_COMPARED = 1000  # documents at the start of a file
 _MAX_GROUPS = 64  # each costs one opened file, which may be remote
 _MIN_DOCUMENT_SIZE = 8  # shorter ones, such as blank lines, are common to unrelated files
+
+
+class _Digest(NamedTuple):
+    """What is compared of a document."""
+
+    hash: int
+    size: int
+    is_tokenized: bool
 
 
 def refuse_text_beside_tokens(files: list[InputFile], location: str) -> None:
@@ -47,7 +56,7 @@ def find_copies(files: list[InputFile], config: PrepareConfig) -> dict[str, Inpu
     for namesakes in files_by_stem.values():
         if len({posixpath.basename(file.name) for file in namesakes}) == 1:
             continue
-        seen: dict[tuple[int, ...], InputFile] = {}
+        seen: dict[tuple[_Digest, ...], InputFile] = {}
         for file in sorted(namesakes, key=lambda file: _FORMATS_BY_PREFERENCE.index(file.format)):
             start = _first_documents(file, config)
             original = seen.setdefault(start, file)
@@ -57,42 +66,48 @@ def find_copies(files: list[InputFile], config: PrepareConfig) -> dict[str, Inpu
 
 
 def refuse_shared_documents(files_by_path: Mapping[str, InputFile], config: PrepareConfig, location: str) -> None:
-    """Refuse files of two formats or two configs that start with the same documents, though they are no copies."""
+    """Refuse files of two formats or two configs that start with the same documents, or with text and token ids."""
     first_files: dict[Hashable, InputFile] = {}
     for path, file in files_by_path.items():
         # Folders of plain text are sorted by topic or by author, and hold no configs.
         subset = "" if file.format == "text" else subset_of(path).partition("/")[0]
-        first_files.setdefault((subset, file.format), file)
+        first_files.setdefault((subset, file.format, "token" in path.lower()), file)
     if len(first_files) < 2:
         return
 
-    files = itertools.islice(first_files.values(), _MAX_GROUPS)
-    starts = [(file, set(_first_documents(file, config)) - {0}) for file in files]
-    for (file, documents), (other_file, other_documents) in itertools.combinations(starts, 2):
-        if len(documents & other_documents) > min(len(documents), len(other_documents)) / 2:
+    starts = []
+    for file in itertools.islice(first_files.values(), _MAX_GROUPS):
+        digests = {digest for digest in _first_documents(file, config) if digest.size >= _MIN_DOCUMENT_SIZE}
+        if digests:
+            starts.append((file, digests))
+
+    advice = "Choose with --subset FOLDER, or name the files to read, as by a quoted glob."
+    for (file, digests), (other_file, other_digests) in itertools.combinations(starts, 2):
+        names = f"{file.name} and {other_file.name}"
+        if len({digest.is_tokenized for digest in digests | other_digests}) > 1:
             raise UserError(
-                f"{location} holds the same documents twice: {file.name} and {other_file.name} share their first ones. "
-                "Choose with --subset FOLDER, or name the files to read, as by a quoted glob."
+                f"{location} holds both text and token ids, which may be the same documents: {names}. {advice}"
             )
+        if len(digests & other_digests) > min(len(digests), len(other_digests)) / 2:
+            raise UserError(f"{location} holds the same documents twice: {names} share their first ones. {advice}")
 
 
-def _first_documents(file: InputFile, config: PrepareConfig) -> tuple[int, ...]:
-    """Hash each of a file's first documents; of plain text, its lines. Faults are left for the real reading."""
+def _first_documents(file: InputFile, config: PrepareConfig) -> tuple[_Digest, ...]:
+    """Digest a file's first documents; of plain text, its lines. Faults are left for the real reading to report."""
     config = config.model_copy(update={"text_unit": "line", "skip_bad_records": False})
-    count = 1 if file.format in TOKEN_FORMATS else _NUM_COMPARED  # without a tokenizer, one record is a whole block
-    hashes = []
+    count = 1 if file.format in TOKEN_FORMATS and not file.companions else _NUM_COMPARED  # one is a whole block
+    digests = []
     with contextlib.suppress(UserError):
         for record in itertools.islice(read_records(file, config, tokenizer=None), count):
             if isinstance(record.content, BadRecord):
                 return ()
-            hashes.append(_hash(record.content))
-        return tuple(hashes)
+            digests.append(_digest(record.content))
+        return tuple(digests)
     return ()
 
 
-def _hash(content: Content) -> int:
-    """Return 0 for a document that is too short to tell anything."""
+def _digest(content: Content) -> _Digest:
     if isinstance(content, LabeledExample):
-        content = content.token_ids
+        content = np.concatenate([content.token_ids, content.labels])
     data = content.tobytes() if isinstance(content, np.ndarray) else repr(content).encode()
-    return xxhash.xxh3_64_intdigest(data) if len(data) >= _MIN_DOCUMENT_SIZE else 0
+    return _Digest(xxhash.xxh3_64_intdigest(data), len(data), is_tokenized=isinstance(content, np.ndarray))

@@ -186,8 +186,10 @@ def choose_fields(
 
     standard_fields = _standard_fields(names)
     candidates = _text_candidates(rows, names, is_csv)
+    was_read_as_text = config.input_rules == 1 and len(candidates) == 1  # release 1 knew no conversations
     if (
         chat_names
+        and not was_read_as_text
         and not standard_fields
         and not any(name.strip().lower() in _USUAL_TEXT_FIELDS for name in candidates)
     ):
