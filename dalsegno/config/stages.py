@@ -89,7 +89,7 @@ def _weight_conflicts(written: StageConfig, sources: list[str]) -> dict[str, str
 
 def _model_conflicts(written: StageConfig, config: RunConfig, stage: Stage, first_seq_len: int) -> dict[str, str]:
     model = config.model
-    conflicts = {}
+    conflicts: dict[str, str] = {}
     rope_keys = [key for key in ("rope_theta", "rope_scaling") if getattr(written, key) is not None]
     if model.positions != "rope":
         conflicts |= dict.fromkeys(rope_keys, f"has no effect, since model.positions is {model.positions}")

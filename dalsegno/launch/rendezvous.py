@@ -69,7 +69,7 @@ class Round:
         self.size = size
         self.greetings: dict[int, Any] = {}  # by the nodes' ranks
         self._handler = handler
-        self._store = store
+        self._store: Any = store  # torch's type stubs lack `append`
         self._news = News()
         self._heard_at = time.monotonic()
         self._is_over = threading.Event()

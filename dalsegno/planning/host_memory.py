@@ -20,7 +20,7 @@ def host_memory() -> int:
 
 def _limit_files() -> Iterator[Path]:
     """The files that may hold a limit, under cgroups v1 and v2. See cgroups(7) and proc(5) for the formats."""
-    groups = {}  # by controller; v2 has one group for all, under no name
+    groups: dict[str, PurePosixPath] = {}  # by controller; v2 has one group for all, under no name
     for line in _read(_PROC / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         groups |= dict.fromkeys(controllers.split(","), PurePosixPath(path))

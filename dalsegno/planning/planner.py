@@ -126,8 +126,8 @@ def with_stages_as_text(result: dict[str, Any]) -> dict[str, Any]:
         if not row["fits"] and row["suggestion"]:
             details.append(f"it would fit with {row['suggestion']['overrides']}")
         stages[describe_stage(result, index)] = details
-    sources = {name: _describe_source_total(source) for name, source in result["sources"].items()}
-    return result | {"stages": stages, "sources": sources}
+    totals = {name: _describe_source_total(source) for name, source in result["sources"].items()}
+    return result | {"stages": stages, "sources": totals}
 
 
 def _describe_source_total(source: dict[str, Any]) -> str:

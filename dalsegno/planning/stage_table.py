@@ -15,7 +15,7 @@ def stage_table(schedule: Schedule, source_size: Callable[[str, Stage], int | No
     `source_size` gives the tokens in one pass over a source, which under `random_window` depend on the stage's length.
     If it gives None, the figures that need it are None too.
     """
-    stages = []
+    stages: list[dict[str, Any]] = []
     for stage, steps, step_size in zip(schedule.stages, schedule.stage_steps, schedule.step_sizes, strict=True):
         tokens = len(steps) * step_size.tokens_per_step
         sizes = {name: source_size(name, stage) for name in stage.mixture}

@@ -94,7 +94,7 @@ class IndexChecksum:
 
     def __init__(self) -> None:
         self.num_shards = 0
-        self._hash = xxhash.xxh3_128(b"[")
+        self._hash: Any = xxhash.xxh3_128(b"[")
 
     def update(self, shards: list[tuple[int, int, dict[str, str]]]) -> None:
         if shards and self.num_shards:

@@ -20,7 +20,7 @@ def from_sentencepiece(data: bytes, name: str) -> tuple[tokenizers.Tokenizer, di
 
     try:
         original = SentencePieceProcessor(model_proto=data)
-        proto = sentencepiece_model_pb2.ModelProto.FromString(data)
+        proto = sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
         if not proto.pieces:
             raise RuntimeError("no pieces")
     except RuntimeError:

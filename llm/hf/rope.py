@@ -6,9 +6,10 @@ transformers 5 has all of them in `rope_parameters`. It reads the older layout t
 
 from typing import Any
 
+from llm.config.base import Section
 from llm.config.rope import LinearScaling, Llama3Scaling, RopeScaling, YarnScaling
 
-_KINDS = {"linear": LinearScaling, "llama3": Llama3Scaling, "yarn": YarnScaling}
+_KINDS: dict[str, type[Section]] = {"linear": LinearScaling, "llama3": Llama3Scaling, "yarn": YarnScaling}
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _REQUIRED_KEYS = {"linear": ["factor"], "llama3": ["factor", "low_freq_factor", "high_freq_factor"], "yarn": ["factor"]}
 _UNUSED_KEYS = (_ORIGINAL_LENGTH, "finetuned")  # found beside kinds for which transformers does not read them

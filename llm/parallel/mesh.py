@@ -108,7 +108,7 @@ class ParallelDims:
 def init_distributed(config: ParallelConfig, device: torch.device) -> ParallelDims:
     """Start the process group that the launcher's environment variables describe, and build the meshes."""
     world_size = int(os.environ.get("WORLD_SIZE", 1))
-    if world_size == 1:  # perhaps with no launcher; Composer and Streaming read these once torch.distributed is up
+    if world_size == 1:  # perhaps with no launcher; Composer reads these once torch.distributed is up
         os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
         os.environ.setdefault("LOCAL_RANK", "0")
     os.environ.setdefault("NODE_RANK", os.environ.get("GROUP_RANK", "0"))

@@ -3,6 +3,7 @@
 import os
 import time
 import uuid
+from typing import Any
 
 import torch.distributed as dist
 
@@ -20,7 +21,7 @@ def connect_to_store() -> tuple[dist.Store, int]:
     return dist.PrefixStore(prefix, store), rank
 
 
-def agree_on_prefix(store: dist.Store, rank: int, world_size: int) -> str:
+def agree_on_prefix(store: Any, rank: int, world_size: int) -> str:
     """A prefix for keys that these ranks share, and no ranks before them had.
 
     torchrun's store outlives a restart, with the old ranks' addresses in it. Its count of restarts differs between

@@ -3,7 +3,6 @@
 import collections
 import json
 import tracemalloc
-import warnings
 
 import numpy as np
 import pytest
@@ -16,7 +15,6 @@ from llm.data.stream.past import release_1_plan
 from llm.data.stream.permutation import hash_integers, permute
 from llm.data.stream.plan import StreamPlan
 from llm.data.stream.ranges import TokenRanges
-from llm.data.stream.version_1 import py1e_permutation
 from llm.errors import UserError
 from llm.schedule import Stage
 from tests.data.streams import batches, flat, made_up_source, new_plan, resumed_plan, sequences_at, stages_of
@@ -75,16 +73,6 @@ def test_version_1_never_changes():
     passes = [rows_of(batch) for batch in batches(plan, sources, range(3))]
     assert all(sorted(rows) == list(range(103)) for rows in passes)
     assert passes[0][:8] == [43, 46, 55, 64, 69, 75, 78, 85]  # as release 1 gives them
-
-
-@seeded
-@given(st.lists(st.integers(0, 40), min_size=1, max_size=8).filter(sum), st.integers(1, 7), st.integers(2, 100))
-def test_version_1_is_streamings_shuffle(shard_sizes, num_nodes, block_size):
-    from streaming.base.shuffle import get_shuffle
-
-    arguments = (np.array(shard_sizes), min(num_nodes, sum(shard_sizes)), 2**62 + block_size, 3, block_size)
-    with warnings.catch_warnings(action="ignore"):
-        assert py1e_permutation(*arguments).tolist() == get_shuffle("py1e", *arguments).tolist()
 
 
 @pytest.mark.parametrize("num_rows", [5, 16, 103])

@@ -157,7 +157,7 @@ class PrepareJob:
         for file, is_validation in self.part_files:
             companion_ids = [companion.content_id() for companion in file.companions]
             contents.append([file.content_id(), file.format, is_validation, *companion_ids])
-        hashed = [contents, self.settings, self.part]
+        hashed: list[object] = [contents, self.settings, self.part]
         if self.config.input_rules > 1:  # under rules 1 the key is release 1's, so that its cache is found
             hashed.append(self.config.input_rules)
         return checksum(json.dumps(hashed, sort_keys=True).encode())

@@ -16,7 +16,7 @@ from llm.data.stream.cursor import Cursor, Location, Passes
 from llm.data.stream.mixture import count_draws, interleave_sources
 from llm.data.stream.plan import Segment, Skip, SourceShare, segment_index_at, segment_lengths
 from llm.data.stream.planner import has_shards_of
-from llm.data.stream.ranges import TokenRanges
+from llm.data.stream.ranges import Span, TokenRanges
 from llm.data.stream.source import Source
 from llm.seeds import derive_seed
 
@@ -101,7 +101,7 @@ class Stream:
     def _ruled_out(self, skip: Skip, name: str) -> Iterator[tuple[int, TokenRanges]]:
         """Yield a source's tokens that stood at a skip's positions, with the pass that they belonged to."""
         stream = Stream(skip.segments, self.sources, self.seed)
-        spans_by_pass = collections.defaultdict(list)
+        spans_by_pass: dict[int, list[Span]] = collections.defaultdict(list)
         for index, (segment, length) in enumerate(segment_lengths(skip.segments, skip.end)):
             first_draw = draws_by_source(segment, min(max(skip.start - segment.position, 0), length)).get(name, 0)
             draw_indices = range(first_draw, draws_by_source(segment, length).get(name, 0))
