@@ -114,6 +114,7 @@ def test_every_dependency_is_in_the_bundle_or_expected_of_the_host():
     dependencies = names(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     bundled = names((ROOT / "benchmarks/gpu/wheels.txt").read_text().splitlines())
     on_the_host = {"torch", "transformers", "psutil", "pyarrow", "tensorboard", "xxhash"}
+    on_the_host |= {"jinja2", "protobuf", "requests"}  # torch, TensorBoard and Composer need them too
     come_with_transformers = {
         "filelock",
         "huggingface-hub",
@@ -124,7 +125,8 @@ def test_every_dependency_is_in_the_bundle_or_expected_of_the_host():
         "tokenizers",
         "typer",
     }
-    assert dependencies - bundled - on_the_host - come_with_transformers == {"wandb"}  # imported only if configured
+    imported_only_if_configured = {"google-auth", "wandb"}
+    assert dependencies - bundled - on_the_host - come_with_transformers == imported_only_if_configured
 
 
 def test_the_command_imports_nothing_from_the_bundle_before_it_has_unpacked_it(tmp_path):
