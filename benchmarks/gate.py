@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 CREDENTIALS = {
     "AWS_ACCESS_KEY_ID": "dummy",
@@ -163,10 +164,9 @@ class Gate:
                 pass
             return False
 
-        if "x-amz-security-token" in request.headers:
-            _sign_without_token(request)
-        headers = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
-        server.sendall(f"{first_line}{headers}\r\n".encode())
+        passed_on = self._for_server(request)
+        headers = "".join(f"{name}: {value}\r\n" for name, value in passed_on.headers.items())
+        server.sendall(f"{passed_on.line} HTTP/1.1\r\n{headers}\r\n".encode())
         bytes_left = int(request.headers.get("Content-Length", 0))
         while bytes_left:
             data = incoming.read1(min(bytes_left, _BUFFER_SIZE))
@@ -176,6 +176,13 @@ class Gate:
                 return False
             bytes_left -= len(data)
         return True
+
+    def _for_server(self, request: Request) -> Request:
+        """The request as the server gets it. The server does not know the gate's session tokens."""
+        if "x-amz-security-token" in request.headers:
+            del request.headers["x-amz-security-token"]
+            _sign_for_s3(request)
+        return request
 
     def _forward_responses(self, server: socket.socket, client: socket.socket) -> None:
         with contextlib.suppress(OSError):
@@ -232,6 +239,36 @@ class Gate:
         return issued < self._tokens_revoked_at or expires < time.time()
 
 
+class GcsGate(Gate):
+    """A stand-in for Google Cloud Storage, in front of an S3 server.
+
+    obstore uses Google's XML API, whose uploads no emulator implements. That API is S3's, apart from the
+    authorization and the header of a create-only write, which this gate translates.
+    """
+
+    def __init__(self, target: int) -> None:
+        super().__init__(target)
+        self.environment = {"GOOGLE_BASE_URL": self.endpoint, "GOOGLE_BEARER_TOKEN": "dummy"}
+
+    def _choose_fault(self, request: Request) -> Fault | None:
+        if request.headers["Authorization"] != "Bearer dummy":
+            return Answer(401, "AuthenticationRequired")
+        return super()._choose_fault(request)
+
+    def _for_server(self, request: Request) -> Request:
+        if request.headers["x-goog-if-generation-match"] == "0":
+            request.headers["If-None-Match"] = "*"
+        request.headers["x-amz-content-sha256"] = "UNSIGNED-PAYLOAD"
+        # A signature for S3 needs the URL in one exact encoding.
+        path, _, query = request.path.partition("?")
+        path = quote(unquote(path))
+        if query:
+            path += "?" + urlencode(parse_qsl(query, keep_blank_values=True), quote_via=quote)
+        request = request._replace(path=path)
+        _sign_for_s3(request)
+        return request
+
+
 def _has_hung_up(client: socket.socket) -> bool:
     """Whether the client has closed its end, even if data from it is still unread. Only Linux tells."""
     if not hasattr(socket, "TCP_INFO"):
@@ -258,8 +295,8 @@ def _response(request: Request, fault: Fault) -> bytes:
     return f"HTTP/1.1 {fault.status} Fault\r\n{head}\r\n{body}".encode()
 
 
-def _sign_without_token(request: Request) -> None:
-    """Remove the session token, which the server behind the gate does not know, and sign the request again."""
+def _sign_for_s3(request: Request) -> None:
+    """Replace the request's authorization by a signature with the dummy keys."""
     from botocore.auth import S3SigV4Auth
     from botocore.awsrequest import AWSRequest
     from botocore.credentials import Credentials
@@ -268,9 +305,9 @@ def _sign_without_token(request: Request) -> None:
         def payload(self, _: Any) -> str:
             return request.headers["x-amz-content-sha256"]
 
-    del request.headers["x-amz-security-token"]
     url = f"http://{request.headers['Host']}{request.path}"
     signed = AWSRequest(request.method, url, dict(request.headers.items()))
     SamePayload(Credentials("dummy", "dummy"), "s3", "us-east-1").add_auth(signed)
     for name in ("Authorization", "X-Amz-Date"):
-        request.headers.replace_header(name, signed.headers[name])
+        del request.headers[name]
+        request.headers[name] = signed.headers[name]

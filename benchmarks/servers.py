@@ -1,5 +1,6 @@
 """Object stores on loopback, for the benchmarks and the tests. `Gate` is a proxy that injects faults."""
 
+import base64
 import contextlib
 import json
 import os
@@ -7,14 +8,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks.gate import CREDENTIALS, Gate
 from dalsegno.launch.launcher import free_port
 
-__all__ = ["BUCKET", "CREDENTIALS", "Gate", "s3_client", "s3_server"]
+__all__ = ["BUCKET", "CREDENTIALS", "Gate", "azurite_server", "s3_client", "s3_server"]
 
 BUCKET = "bucket"
 
@@ -40,25 +41,61 @@ def s3_server() -> Iterator[int]:
 
     The server is moto, or SeaweedFS if DALSEGNO_WEED names its program.
     """
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+    with tempfile.TemporaryDirectory() as folder:
         port = free_port()
         seaweedfs = os.environ.get("DALSEGNO_WEED")
         if seaweedfs:
             command = _seaweedfs_command(seaweedfs, Path(folder), port)
         else:
             command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-        server = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | CREDENTIALS)
-        try:
-            s3 = s3_client(port)
-            deadline = time.monotonic() + 120
-            while not _is_ready(s3):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"The S3 server did not start:\n{Path(log.name).read_text()[-2000:]}")
-                time.sleep(0.3)
+        s3 = s3_client(port)
+        with _running(command, CREDENTIALS, Path(folder), lambda: _is_ready(s3)):
             yield port
-        finally:
-            server.kill()
-            server.wait()
+
+
+@contextlib.contextmanager
+def azurite_server(program: str) -> Iterator[str]:
+    """Run Azurite, Microsoft's emulator of Azure Blob Storage, with one container. Yields its connection string."""
+    from azure.core.exceptions import AzureError, ResourceExistsError
+    from azure.storage.blob import BlobServiceClient
+
+    port = free_port()
+    key = base64.b64encode(b"dummy").decode()
+    connection_string = f"AccountName=dummy;AccountKey={key};BlobEndpoint=http://127.0.0.1:{port}/dummy"
+    service = BlobServiceClient.from_connection_string(connection_string, retry_total=0)
+
+    def create_container() -> bool:
+        try:
+            service.create_container(BUCKET)
+        except AzureError as error:
+            return isinstance(error, ResourceExistsError)
+        return True
+
+    command = [program, "--blobHost", "127.0.0.1", "--blobPort", str(port)]
+    command += ["--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent"]
+    environment = {"AZURITE_ACCOUNTS": f"dummy:{key}"}
+    with tempfile.TemporaryDirectory() as folder, _running(command, environment, Path(folder), create_container):
+        yield connection_string
+
+
+@contextlib.contextmanager
+def _running(
+    command: list[str], environment: dict[str, str], folder: Path, is_ready: Callable[[], bool]
+) -> Iterator[None]:
+    """Start a server that logs into `folder`, wait until it is ready, and kill it afterwards."""
+    log = folder / "log"
+    with log.open("w") as output:
+        server = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | environment)
+    try:
+        deadline = time.monotonic() + 120
+        while not is_ready():
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"{' '.join(command)} did not start:\n{log.read_text()[-2000:]}")
+            time.sleep(0.3)
+        yield
+    finally:
+        server.kill()
+        server.wait()
 
 
 def _is_ready(s3: Any) -> bool:

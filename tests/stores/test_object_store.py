@@ -27,24 +27,6 @@ def waiting_on_disk(tmp_path):
     return sorted(int(path.parent.name[5:]) for path in tmp_path.glob("cache/runs/*/*/checkpoints/*/manifest*json"))
 
 
-@pytest.mark.parametrize("kind", ["local", "s3"])
-def test_the_store_interface(kind, tmp_path, url):
-    store = open_store(url if kind == "s3" else tmp_path / "store")
-    assert store.list() == {} and store.read_json("a.json") is None
-    assert store.create("a/b", b"1") and not store.create("a/b", b"2")
-    (tmp_path / "big").write_bytes(data := bytes(range(256)) * 70_000)  # more than one part
-    store.upload("ab/big", tmp_path / "big")
-    store.download("ab/big", tmp_path / "back")
-    assert (tmp_path / "back").read_bytes() == data
-    with store.open("ab/big") as file:
-        assert file.seek(-3, 2) and file.read() == data[-3:]
-    assert {key: entry.size for key, entry in store.list("a").items()} == {"a/b": 1}
-    store.delete(["a/b", "never"])
-    assert list(store.list()) == ["ab/big"]
-    with pytest.raises(FileNotFoundError):
-        store.read("a/b")
-
-
 def test_credentials_and_endpoint_come_from_a_profile_too(url, gate, tmp_path, monkeypatch):
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
         monkeypatch.delenv(name)
