@@ -57,7 +57,7 @@ def hub_file(repository: str, file: str, revision: str | None = None, kind: str 
 
     Raises FileNotFoundError if the repository is known not to have the file.
     """
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     def download() -> Path | None:
         try:
@@ -65,6 +65,10 @@ def hub_file(repository: str, file: str, revision: str | None = None, kind: str 
         except Exception as error:
             if _means_no_such_file(error, repository, file, revision, kind):
                 return None
+            # The client turns to its cache after most kinds of outage, but not after a dropped connection.
+            cached = try_to_load_from_cache(repository, file, revision=revision, repo_type=kind)
+            if isinstance(cached, str) and _as_outage(error) is not None:
+                return Path(cached)
             raise
 
     with _refusing(f"{file} of {repository}"):

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tokenizers
-from huggingface_hub import HfFileSystem, constants
+from huggingface_hub import HfApi, HfFileSystem, constants, file_download, hf_hub_url
 from huggingface_hub.utils import _http
 
 from benchmarks.gate import Answer, Gate
@@ -81,7 +81,8 @@ def hub(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         with contextlib.closing(Gate(server.server_port)) as gate:
             template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, gate.endpoint)
-            monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+            for module in (constants, file_download):  # earlier releases keep a copy in the second
+                monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
             monkeypatch.setattr(constants, "ENDPOINT", gate.endpoint)
             monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
             monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -89,6 +90,8 @@ def hub(tmp_path, monkeypatch):
             # The client's own retries take no time.
             monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
             HfFileSystem.clear_instance_cache()
+            for address in (hf_hub_url("lab/model", "file"), HfApi().endpoint, HfFileSystem().endpoint):
+                assert address.startswith(gate.endpoint)
             yield gate
             HfFileSystem.clear_instance_cache()
         server.shutdown()
