@@ -13,6 +13,7 @@ from tests.rehearsal import driver, gpu_tests
 
 # No test may reach a real store: without a server of its own, it meets a closed port on loopback.
 os.environ.update(CREDENTIALS, AWS_ENDPOINT_URL="http://127.0.0.1:1", OMP_NUM_THREADS="1")
+os.environ["DALSEGNO_STORE_TIMEOUT"] = "0s"
 # Compilation takes a fraction of the time without workers, which each import torch, and without vectorised C++.
 os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_VEC_ISA_OK="0")
 # Imports in the fork server ask whether there is a GPU. Asking CUDA itself would lock the forked ranks out of it.
@@ -45,7 +46,7 @@ def _own_cache(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _no_waiting_for_stores(monkeypatch):
-    monkeypatch.setenv("DALSEGNO_STORE_TIMEOUT", "0s")  # training goes by its `store_timeout` instead
+    monkeypatch.setenv("DALSEGNO_STORE_TIMEOUT", "0s")  # again, since a run sets it to its own `store_timeout`
 
 
 @pytest.fixture

@@ -77,11 +77,11 @@ def shared(name):
 
 def from_hub(load):
     """Return `load()`, or skip the test if the model hub cannot be reached."""
-    from llm.errors import UserError
+    from llm.errors import Unavailable, UserError
 
     try:
         return load()
-    except (UserError, OSError) as error:
+    except (Unavailable, UserError, OSError) as error:
         pytest.skip(f"needs the model hub: {error}")
 
 
