@@ -242,8 +242,8 @@ class Gate:
 class GcsGate(Gate):
     """A stand-in for Google Cloud Storage, in front of an S3 server.
 
-    obstore uses Google's XML API, whose uploads no emulator implements. That API is S3's, apart from the
-    authorization and the header of a create-only write, which this gate translates.
+    obstore uses Google's XML API, whose uploads fake-gcs-server refuses. For obstore's requests that API is S3's,
+    apart from the authorization and the header of a create-only write, which this gate translates.
     """
 
     def __init__(self, target: int) -> None:
