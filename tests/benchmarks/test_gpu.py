@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from torch.nn.attention import SDPBackend
 
 from benchmarks.gpu import __main__ as command
@@ -109,7 +110,7 @@ def test_outcomes_survive_a_test_that_ends_pytest(tmp_path):
 
 def test_every_dependency_is_in_the_bundle_or_expected_of_the_host():
     def names(requirements):
-        return {Requirement(line).name for line in requirements if line and not line.startswith("#")}
+        return {canonicalize_name(Requirement(line).name) for line in requirements if line and not line.startswith("#")}
 
     dependencies = names(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     bundled = names((ROOT / "benchmarks/gpu/wheels.txt").read_text().splitlines())
