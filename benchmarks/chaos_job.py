@@ -1,25 +1,47 @@
-"""The training job of the chaos benchmark: how to launch it, watch it from outside, and damage its checkpoints."""
+"""The training job of the chaos benchmark: how to launch it, and how to watch it from outside.
+
+Each rank is forked from a server that has imported torch and Composer already, which makes a launch take a second.
+"""
 
 import contextlib
 import json
+import multiprocessing
 import os
 import random
 import re
 import signal
-import subprocess
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks import audit
-from benchmarks.servers import BUCKET, Gate, s3_client
+from benchmarks.gate import Gate, Request
+from benchmarks.servers import BUCKET, s3_client
+from dalsegno.launch.launcher import LaunchConfig
 from dalsegno.planning.gpu_count import visible_gpus
+from dalsegno.training.signals import GRACE_VARIABLE
 
+FORKS = multiprocessing.get_context("forkserver")
+PRELOADED = ["dalsegno.config.load", "dalsegno.training.loop", "benchmarks.chaos_rank", "torch._dynamo", "boto3"]
 SAVE_INTERVAL = 4
-EVAL_INTERVAL = 6
-_PROGRESS_LINE = re.compile(r"^step (\d+)/", re.MULTILINE)
+DECAY_STEPS = 8
+_TIMEOUT = 300  # seconds for anything that the benchmark waits for
+_MANIFEST_KEY = re.compile(r"checkpoints/step-(?P<step>\d+)/manifest\.a(?P<attempt>\d+)\.json")
+_CONFIG = {
+    "max_seq_len": 32,
+    "max_duration": "1000000ba",  # until the hits are over
+    "global_train_batch_size": 8,
+    "deterministic": True,
+    "model": {"d_model": 32, "n_layers": 1, "n_heads": 2, "dropout": 0.1},
+    "optimizer": {"name": "adamw", "lr": 0.001},
+    "scheduler": {"name": "wsd", "t_warmup": "4ba", "t_decay": f"{DECAY_STEPS}ba"},
+    "parallelism": {"strategy": "fsdp"},
+    "eval_interval": "6ba",
+    "eval_subset_num_batches": 2,
+    "save_interval": f"{SAVE_INTERVAL}ba",
+    "console_log_interval": "1000ba",
+}
 
 
 def require(condition: object, failure: str) -> None:
@@ -28,134 +50,173 @@ def require(condition: object, failure: str) -> None:
         raise SystemExit(f"FAILED: {failure}")
 
 
-class Job:
-    """One `dalsegno train` command that saves to S3 through `gate`, and can be launched again and again.
+def _run_rank(*arguments: Any) -> None:
+    from benchmarks import chaos_rank  # only the ranks need torch
 
-    It trains on the data set `data` in `folder`, and keeps its log and its local disk (`DALSEGNO_CACHE`) there.
+    chaos_rank.main(*arguments)
+
+
+class Launch:
+    """The ranks of one launch. They report their progress in shared memory."""
+
+    def __init__(
+        self, arguments: Sequence[str], num_ranks: int, environment: dict[str, str], log_prefix: Path, paced: bool
+    ) -> None:
+        self.first_step = FORKS.RawValue("q", 0)  # the first step that this launch finished, or 0
+        self.last_step = FORKS.RawValue("q", 0)
+        self.is_evaluating = FORKS.RawValue("b", False)
+        self.processes = []
+        self._logs = []
+        for variables in LaunchConfig(num_ranks).environments():
+            log = Path(f"{log_prefix}-{variables['RANK']}.log")
+            progress = (self.first_step, self.last_step, self.is_evaluating)
+            rank_arguments = (list(arguments), os.environ | environment | variables, log, progress, paced)
+            process = FORKS.Process(target=_run_rank, args=rank_arguments)
+            process.start()
+            self.processes.append(process)
+            self._logs.append(log)
+
+    @property
+    def output(self) -> str:
+        return "".join(log.read_text() for log in self._logs if log.exists())
+
+    @property
+    def is_running(self) -> bool:
+        return all(process.is_alive() for process in self.processes)
+
+    def send_signal(self, signal_number: int) -> None:
+        for process in self.processes:
+            if process.is_alive() and process.pid is not None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process.pid, signal_number)
+
+    def require(self, condition: object, failure: str) -> None:
+        """Like the function `require`, with the ranks' output in the message."""
+        if not condition:
+            require(False, f"{failure}:\n{self.output}")
+
+    def wait_for(self, condition: Callable[[], object], description: str) -> None:
+        """Poll `condition`. It is a failure if a rank exits, or the time is up, before it is true."""
+        deadline = time.monotonic() + _TIMEOUT
+        while not condition():
+            may_still_happen = self.is_running and time.monotonic() < deadline
+            self.require(may_still_happen or condition(), f"the job never reached {description}")
+            time.sleep(0.005)
+
+    def exit_codes(self, timeout: float | None = _TIMEOUT) -> set[int | None]:
+        """Wait for the ranks. One that is still running after `timeout` seconds gives None."""
+        for process in self.processes:
+            process.join(timeout)
+        return {process.exitcode for process in self.processes}
+
+    def require_exit(self, code: int, timeout: float | None = _TIMEOUT) -> None:
+        codes = self.exit_codes(timeout)
+        self.require(codes == {code}, f"the ranks exited with {codes}, and not with {code}")
+        self.require("Traceback" not in self.output, "a rank printed a traceback")
+
+
+class Job:
+    """One training command that saves to S3 through `gate`, and can be launched again and again.
+
+    It trains on the data set `data` in `folder`, and keeps its logs and its local disk (`DALSEGNO_CACHE`) there.
     """
 
-    def __init__(self, folder: Path, name: str, steps: int, gate: Gate, gpu: bool) -> None:
+    current: Launch  # the launch that is training
+
+    def __init__(self, folder: Path, name: str, gate: Gate, gpu: bool) -> None:
+        self.folder = folder
         self.name = name
         self.gate = gate
         self.s3 = s3_client(gate.target)  # past the gate, so that it works while the job's store is down
         self.cache = folder / name
-        self.log = folder / f"{name}.log"
-        overrides = [
-            f"data={{path: {folder / 'data'}}}",
-            f"save_folder=s3://{BUCKET}/{name}",
-            f"max_duration={steps}ba",
-            "max_seq_len=64",
-            "global_train_batch_size=8",
-            "model.n_layers=2",
-            "model.dropout=0.1",
-            f"save_interval={SAVE_INTERVAL}ba",
-            f"eval_interval={EVAL_INTERVAL}ba",
-            "eval_subset_num_batches=4",
-            "eval_first=false",
-            "parallelism.strategy=fsdp",
-            "deterministic=true",
-            "device=gpu" if gpu else "device=cpu",
-        ]
-        nproc = min(visible_gpus(), 2) if gpu else 2
-        self.command = [
-            sys.executable,
-            "-m",
-            "dalsegno",
-            "train",
-            "tiny",
-            "-n",
-            str(nproc),
-            "--grace",
-            "20",
-            *overrides,
-        ]
+        self.num_ranks = min(visible_gpus(), 2) if gpu else 2
+        self.attempt = 0  # that of the current launch, as of the last `freeze_in`
+        self.num_commits = 0  # how many manifests have been sent to the store
+        self.checkpoint_bytes_sent = 0
+        self._launches: list[Launch] = []
+        self._config_path = folder / f"{name}.yaml"
+        locations = {"data": {"path": str(folder / "data")}, "save_folder": f"s3://{BUCKET}/{name}"}
+        self._config_path.write_text(json.dumps(_CONFIG | locations | {"device": "gpu" if gpu else "cpu"}))
+        gate.on_request = self._watch_request
 
-    def launch(self) -> None:
-        environment = os.environ | self.gate.environment | {"DALSEGNO_CACHE": str(self.cache)}
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(self.command, stdout=log, stderr=log, env=environment, process_group=0)
+    def _watch_request(self, request: Request) -> None:
+        if request.method == "PUT" and "/checkpoints/" in request.path:
+            self.checkpoint_bytes_sent += int(request.headers.get("Content-Length", 0))
+            if "/manifest." in request.path:
+                self.num_commits += 1
+        elif request.method == "PUT" and request.path.endswith("/metrics.jsonl"):
+            self.gate.bandwidth = None  # the job's checkpoints are stored, so a slow link would only cost time
 
-    def send_signal(self, signal_number: int) -> None:
-        """Signal the launcher and all its ranks."""
-        os.killpg(self.process.pid, signal_number)
+    def launch(
+        self, *overrides: str, grace: float = _TIMEOUT, expiring_credentials: bool = False, paced: bool = True
+    ) -> Launch:
+        """Start the ranks. `paced` slows steps and disk writes down, so that a hit can be aimed at them."""
+        store_variables = self.gate.environment
+        if expiring_credentials:
+            store_variables = self.gate.expiring_environment(self.folder, lifetime=3600)
+        environment = store_variables | {"DALSEGNO_CACHE": str(self.cache), GRACE_VARIABLE: str(grace)}
+        log_prefix = self.folder / f"{self.name}-{time.monotonic_ns()}"
+        launch = Launch([str(self._config_path), *overrides], self.num_ranks, environment, log_prefix, paced)
+        self._launches = [earlier for earlier in self._launches if None in earlier.exit_codes(0)] + [launch]
+        return launch
 
-    def require(self, condition: object, failure: str) -> None:
-        """Like the function `require`, with the job's log in the message."""
-        if not condition:
-            require(False, f"{failure}:\n{self.log.read_text()}")
+    def close(self) -> None:
+        for launch in self._launches:
+            launch.send_signal(signal.SIGKILL)
+            launch.exit_codes()
 
-    def wait_for(self, condition: Callable[[], object], description: str) -> None:
-        """Poll `condition`. It is a failure if the job exits, or five minutes pass, before it is true."""
-        deadline = time.monotonic() + 300
-        while not condition():
-            may_still_happen = self.process.poll() is None and time.monotonic() < deadline
-            self.require(may_still_happen or condition(), f"the job never reached {description}")
-            time.sleep(0.001)
+    def wait_for_steps(self, count: int) -> None:
+        target = self.current.last_step.value + count
+        self.current.wait_for(lambda: self.current.last_step.value >= target, f"step {target}")
 
-    def wait_until_finished(self) -> None:
-        self.require(self.process.wait() == 0, "the job failed")
-
-    def wait_for_first_step(self) -> int:
-        """Wait until this launch has taken a step, and return the step from which it resumed."""
-        self.wait_for(lambda: _PROGRESS_LINE.search(self.log.read_text()), "a step")
-        first_step = int(_PROGRESS_LINE.findall(self.log.read_text())[0])
-        return first_step - 1
-
-    def last_step(self) -> int:
-        """Return the last step that the job has finished."""
-        return self._last_metrics()["step"]
-
-    def _last_metrics(self) -> dict[str, Any]:
-        try:
-            return self._read_last_metrics()
-        except json.JSONDecodeError:  # the job was rewriting that line while it was read
-            return self._read_last_metrics()
-
-    def _read_last_metrics(self) -> dict[str, Any]:
-        lines = []
-        for path in self.cache.glob("runs/*/*/metrics.jsonl"):
-            lines += path.read_text().split("\n")[:-1]
-        return json.loads(lines[-1]) if lines else {"step": 0}
+    def wait_for_commits(self, count: int) -> None:
+        target = self.num_commits + count
+        self.current.wait_for(lambda: self.num_commits >= target, "its next commit")
 
     def current_phases(self) -> set[str]:
         """Return what the job is doing. Saves and uploads go on in the background of a step or an evaluation."""
-        metrics = self._last_metrics()
-        is_evaluating = metrics["step"] % EVAL_INTERVAL == 0 and "loss/eval" not in metrics
-        phases = {"evaluation" if is_evaluating else "step"}
-
-        filenames = []
-        with contextlib.suppress(FileNotFoundError):  # a folder was deleted while it was listed
-            filenames = [path.name for path in self.cache.glob("runs/*/*/checkpoints/*/*")]
-        for filename in filenames:
-            if filename.endswith(".partial"):
-                phases.add("save")
-            elif filename.startswith("manifest") and filename.endswith(".json"):
-                phases.add("upload")
+        phases = {"evaluation" if self.current.is_evaluating.value else "step"}
+        for _, _, filenames in os.walk(self.cache):
+            for filename in filenames:
+                if filename.endswith(".partial") and f".a{self.attempt}." in filename:
+                    phases.add("save")
+                elif filename == f"manifest.a{self.attempt}.json":
+                    phases.add("upload")
         return phases
 
     def freeze_in(self, phase: str, rng: random.Random) -> None:
         """Suspend the job at a random moment of a phase, so that the phase is certain when the next signal lands."""
+        self.attempt = max(int(Path(key).stem) for key in self.stored_keys("attempts/0"))
         while True:
-            self.wait_for(lambda: phase in self.current_phases(), phase)
-            time.sleep(rng.expovariate(200 if phase == "save" else 20))
-            self.send_signal(signal.SIGSTOP)
-            time.sleep(0.05)
+            self.current.wait_for(lambda: phase in self.current_phases(), phase)
+            time.sleep(rng.expovariate(20 if phase in ("step", "upload") else 100))
+            self.current.send_signal(signal.SIGSTOP)
+            time.sleep(0.02)
             if phase in self.current_phases():
                 return
-            self.send_signal(signal.SIGCONT)
+            self.current.send_signal(signal.SIGCONT)
 
-    def stored_files(self, prefix: str = "checkpoints/") -> dict[str, bytes]:
-        """Return the contents of the run's files in S3, by their keys within the run folder."""
-        listing = self.s3.list_objects_v2(Bucket=BUCKET, Prefix=f"{self.name}/{prefix}")
+    def stored_keys(self, prefix: str) -> list[str]:
+        """Return the keys of the run's files in S3, within the run folder."""
+        pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=f"{self.name}/{prefix}")
+        return [entry["Key"].removeprefix(f"{self.name}/") for page in pages for entry in page.get("Contents", ())]
+
+    def read(self, keys: Sequence[str]) -> dict[str, bytes]:
         files = {}
-        for entry in listing.get("Contents", ()):
-            key = entry["Key"].removeprefix(f"{self.name}/")
-            files[key] = self.s3.get_object(Bucket=BUCKET, Key=entry["Key"])["Body"].read()
+        for key in keys:
+            with contextlib.suppress(self.s3.exceptions.NoSuchKey):  # a killed job's last deletion may land late
+                files[key] = self.s3.get_object(Bucket=BUCKET, Key=f"{self.name}/{key}")["Body"].read()
         return files
 
-    def uploaded_checkpoints(self) -> list[audit.CheckpointId]:
-        """Return the intact checkpoints in S3."""
-        return audit.intact(self.stored_files())
+    def newest_uploaded_files(self) -> dict[str, bytes]:
+        """Return the files of the newest intact checkpoint in S3."""
+        keys = self.stored_keys("checkpoints/")
+        manifests = filter(None, map(_MANIFEST_KEY.fullmatch, keys))
+        for attempt, step in sorted(((int(match["attempt"]), int(match["step"])) for match in manifests), reverse=True):
+            files = self.read([key for key in keys if f"/step-{step}/" in key and f".a{attempt}." in key])
+            if audit.intact(files):
+                return files
+        return {}
 
     def staged_checkpoints(self) -> list[audit.CheckpointId]:
         """Return the intact checkpoints on the local disk, which wait for their upload."""
@@ -164,35 +225,9 @@ class Job:
             checkpoints += audit.intact(audit.local_files(staging_folder))
         return checkpoints
 
-    def corrupt_newest_checkpoint(self, rng: random.Random) -> bool:
-        """Damage one tensor file of the newest checkpoint, in S3 and on disk, and return True.
-
-        With no older checkpoint, do nothing and return False: with none intact, the job rightly refuses to start.
-        """
-        files = self.stored_files()
-        checkpoints = sorted({*audit.intact(files), *self.staged_checkpoints()})
-        if len(checkpoints) < 2:
-            return False
-        newest = checkpoints[-1]
-        pattern = f"checkpoints/step-{newest.step}/*.a{newest.attempt}.safetensors"
-        keys = [key for key in files if Path(key).match(pattern)]
-        local_paths = list(self.cache.glob(f"runs/*/*/{pattern}"))
-
-        filenames = {Path(key).name for key in keys} | {path.name for path in local_paths}
-        filename = rng.choice(sorted(filenames))
-        corrupt = rng.choice([_truncate, _overwrite_end])
-        for key in keys:
-            if key.endswith(filename):
-                self.s3.put_object(Bucket=BUCKET, Key=f"{self.name}/{key}", Body=corrupt(files[key]))
-        for path in local_paths:
-            if path.name == filename:
-                path.write_bytes(corrupt(path.read_bytes()))
-        return True
-
-
-def _truncate(data: bytes) -> bytes:
-    return data[: len(data) // 2]
-
-
-def _overwrite_end(data: bytes) -> bytes:
-    return data[:-64] + b"\1" * 64
+    def newest_checkpoint(self, on_disk_too: bool) -> audit.CheckpointId:
+        """Return the newest intact checkpoint, or step 0."""
+        checkpoints = audit.intact(self.newest_uploaded_files())
+        if on_disk_too:
+            checkpoints += self.staged_checkpoints()
+        return max(checkpoints, default=audit.CheckpointId(0, 0))

@@ -1,5 +1,6 @@
 """The `metrics.jsonl` that a running attempt appends to, and from which its checkpoints take their metrics."""
 
+import contextlib
 import gzip
 import os
 from collections.abc import Callable
@@ -71,7 +72,8 @@ class MetricLog:
 
     def close(self) -> None:
         if self._file is not None:
-            self._file.close()
+            with contextlib.suppress(OSError):  # it tries again to write a line whose failure has been reported
+                self._file.close()
 
     def append(self, line: bytes) -> None:
         self._last_line_offset += len(self.last_line)
@@ -80,9 +82,13 @@ class MetricLog:
     def replace_last_line(self, line: bytes) -> None:
         assert self._file is not None
         self.last_line = line
-        self._file.seek(self._last_line_offset)
-        self._file.write(line)
-        self._file.truncate()  # which also flushes
+        try:
+            self._file.seek(self._last_line_offset)
+            self._file.write(line)
+            self._file.truncate()  # which also flushes
+        except OSError as error:
+            error.filename = str(self.path)  # for the message
+            raise
 
     def snapshot(self) -> Callable[[], MetricHistory]:
         """Return a function that gives the history as it is now. Another thread may call it later."""
