@@ -5,9 +5,6 @@ from typing import Any
 
 from llm.schedule import Schedule, Stage
 
-STAGES_FILE = "stages.json"
-STAGES_VERSION = 1
-
 
 def stage_table(schedule: Schedule, source_size: Callable[[str, Stage], int | None]) -> dict[str, Any]:
     """Each stage's settings and its expected tokens by source, and each source's total over the run.

@@ -95,7 +95,9 @@ function paddedRange(values) {
 const MARK_KINDS = {
   restart: { label: "restart", dash: "4 3" },
   rollback: { label: "rollback", dash: "none" },
-  skip: { label: "skip", dash: "1 3" },
+  skip: { label: "skip", dash: "1 3", isShort: true },
+  spike: { label: "spike", dash: "none", isShort: true },
+  stage: { label: "new stage", dash: "8 2 2 2" },
 };
 
 function seriesIcon({ color, dash }) {
@@ -136,13 +138,14 @@ const MIN_ZOOM_DRAG = 5; // pixels
  * A line chart with a tooltip, a switch for a logarithmic y-axis, and zooming by dragging. `node` is its element.
  *
  * Each of `series` is {run, label, color, dash, line, envelope, gaps}; see `curve` in downsample.py for the last three.
- * Each of `marks` is {run, kind, step, text, color}.
+ * Each of `marks` is {run, kind, step, text, command, color}. `onMarkClick` gets the marks under a click.
  * All charts share one `xAxis`. A "position" is a place on it, in steps or tokens; x and y are pixels of the plot area.
  */
 class Chart {
-  constructor({ title, series, marks, xAxis, format = formatCompact, large = false, log = false }) {
+  constructor({ title, series, marks, onMarkClick, xAxis, format = formatCompact, large = false, log = false }) {
     this.series = series;
     this.marks = marks;
+    this.onMarkClick = onMarkClick;
     this.xAxis = xAxis;
     this.format = format;
     this.plot = svg("svg", { class: "plot", role: "img", "aria-label": title });
@@ -261,7 +264,7 @@ class Chart {
 
   drawMark({ run, kind, step, color }) {
     const x = this.stepToX(run, step);
-    const top = kind === "skip" ? 0.8 * this.height : 0;
+    const top = MARK_KINDS[kind].isShort ? 0.8 * this.height : 0;
     const line = svg("path", { d: `M${x} ${top}V${this.height}`, "stroke-dasharray": MARK_KINDS[kind].dash });
     const triangle = svg("path", { d: `M${x} ${this.height - 5}l3 5h-6z` });
     return svg("g", { class: `mark ${kind}`, style: { color } }, line, triangle);
@@ -298,7 +301,11 @@ class Chart {
       if (dragStart === null) return;
       const left = Math.min(dragStart, pointerX(event));
       const right = Math.max(dragStart, pointerX(event));
-      if (right - left > MIN_ZOOM_DRAG) this.xAxis.zoom([this.toPosition(left), this.toPosition(right)]);
+      if (right - left > MIN_ZOOM_DRAG) {
+        this.xAxis.zoom([this.toPosition(left), this.toPosition(right)]);
+      } else {
+        this.onMarkClick(this.marksNear(left));
+      }
       dragStart = null;
     };
     this.plot.onpointermove = (event) => {
@@ -331,10 +338,14 @@ class Chart {
       rows.push([seriesIcon(series), text]);
     }
 
-    const nearbyMarks = this.marks.filter((mark) => Math.abs(this.stepToX(mark.run, mark.step) - x) <= 4);
-    for (const mark of nearbyMarks.slice(0, 5)) {
-      rows.push([markIcon(mark.kind), `Step ${formatInteger(mark.step)}: ${mark.text}`]);
+    for (const mark of this.marksNear(x).slice(0, 5)) {
+      const hint = mark.command ? ". Click for the command that shows the batch" : "";
+      rows.push([markIcon(mark.kind), `Step ${formatInteger(mark.step)}: ${mark.text}${hint}`]);
     }
     return rows;
+  }
+
+  marksNear(x) {
+    return this.marks.filter((mark) => Math.abs(this.stepToX(mark.run, mark.step) - x) <= 4);
   }
 }

@@ -1,4 +1,4 @@
-"""Parse metrics.jsonl into arrays, a chunk at a time, because a million steps make a file of half a gigabyte."""
+"""Parse metrics.jsonl a chunk at a time, because a million steps make a file of half a gigabyte."""
 
 import collections
 import io
@@ -12,15 +12,17 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import json as arrow_json
 
-from dalsegno.report.downsample import Series, sum_in_bins
+from dalsegno.report.downsample import Bins, Metric, Series, sum_in_bins
+from dalsegno.report.spikes import SpikeFinder
+from dalsegno.report.timing import TimeTotals
 from llm.errors import UserError
 
 _CHUNK_BYTES = 2**23
-_MAX_LOAD_STEPS_PER_CHUNK = 256  # a chunk's expert loads are summed into at most this many bins
+_MAX_LOAD_BINS = 1000  # into which the expert loads of a long run are summed
 
 # The metrics that the report shows.
 _SCALAR_KEY = re.compile(
-    r"step|tokens|lr|grad_norm|guard/skipped|loss/train/total|loss/(average/[^/]+/)?eval(/.+)?"
+    r"step|tokens|lr|grad_norm|guard/skipped|loss/train/(total|source/.+)|loss/(average/[^/]+/)?eval(/.+)?"
     r"|throughput/(tokens_per_sec|mfu)|time/\w+|acc(_norm)?/.+"
 )
 _EXPERT_LOAD_KEY = re.compile(r"moe/load/\d+")
@@ -35,16 +37,41 @@ _ADVICE = "Fix or remove that line."
 
 @dataclass
 class Metrics:
-    """A run's metrics. NaN is a value that was logged and was not finite. A step that did not log it has no entry."""
+    """What the report keeps of a run's metrics. Its size does not grow with the number of steps."""
 
-    scalars: dict[str, Series] = field(default_factory=dict)
+    last_step: int = 0
+    scalars: dict[str, Metric] = field(default_factory=lambda: collections.defaultdict(Metric))
     expert_loads: dict[int, Series] = field(default_factory=dict)  # by layer; the values are [steps, experts]
+    skipped_steps: Bins = field(default_factory=Bins)
+    spike_finder: SpikeFinder = field(default_factory=SpikeFinder)
+    time: TimeTotals = field(default_factory=TimeTotals)
 
-    @property
-    def last_step(self) -> int:
-        if not self.scalars:
-            return 0
-        return int(self.scalars["step"].steps[-1])
+    def add(self, series_by_key: dict[str, Series], file_name: str) -> None:
+        """Add later steps. NaN is a value that was logged and was not finite."""
+        self.last_step = int(series_by_key["step"].steps[-1])
+        self.time.add(series_by_key)
+        for key, series in series_by_key.items():
+            if _EXPERT_LOAD_KEY.fullmatch(key):
+                self._add_expert_loads(key, series, file_name)
+            elif key == "guard/skipped":
+                self.skipped_steps.add(Series(series.steps, np.ones(len(series.steps))))
+            elif key != "step" and not key.startswith("time/"):
+                self.scalars[key].add(series)
+        if "loss/train/total" in series_by_key:
+            self.spike_finder.add(series_by_key["loss/train/total"])
+
+    def _add_expert_loads(self, key: str, loads: Series, file_name: str) -> None:
+        layer = int(key.rpartition("/")[2])
+        earlier = self.expert_loads.get(layer)
+        if earlier is not None:
+            if earlier.values.shape[1] != loads.values.shape[1]:
+                raise UserError(
+                    f"In {file_name}, the number of experts in {key} changes. Is it the file of a single run?"
+                )
+            loads = Series(np.concatenate([earlier.steps, loads.steps]), np.concatenate([earlier.values, loads.values]))
+        if len(loads.steps) > 2 * _MAX_LOAD_BINS:
+            loads = sum_in_bins(loads, _MAX_LOAD_BINS)
+        self.expert_loads[layer] = loads
 
 
 def read_metrics(file: IO[bytes], file_name: str) -> Metrics:
@@ -54,7 +81,7 @@ def read_metrics(file: IO[bytes], file_name: str) -> Metrics:
 
 def read_metric_chunks(chunks: Iterable[bytes], file_name: str) -> Metrics:
     """Like `read_metrics`, for a file that comes in pieces of whole lines."""
-    chunks_by_key: dict[str, list[Series]] = collections.defaultdict(list)
+    metrics = Metrics()
     line_number = 1
     previous_step = -1
     for chunk in chunks:
@@ -64,30 +91,11 @@ def read_metric_chunks(chunks: Iterable[bytes], file_name: str) -> Metrics:
         except (pa.ArrowException, ValueError):
             cleaned = _validate_and_clean(chunk, file_name, line_number, previous_step)
             series_by_key = _parse_with_arrow(cleaned, previous_step)
-        for key, series in series_by_key.items():
-            chunks_by_key[key].append(series)
         line_number += chunk.count(b"\n")
         if series_by_key:
-            previous_step = int(series_by_key["step"].steps[-1])
-
-    metrics = Metrics()
-    for key in list(chunks_by_key):
-        series = _concatenate(chunks_by_key.pop(key), key, file_name)  # popped, to free the chunks as it goes
-        if _EXPERT_LOAD_KEY.fullmatch(key):
-            layer = int(key.rpartition("/")[2])
-            metrics.expert_loads[layer] = series
-        else:
-            metrics.scalars[key] = series
+            metrics.add(series_by_key, file_name)
+            previous_step = metrics.last_step
     return metrics
-
-
-def _concatenate(chunks: list[Series], key: str, file_name: str) -> Series:
-    value_shapes = {chunk.values.shape[1:] for chunk in chunks}
-    if len(value_shapes) > 1:
-        raise UserError(f"In {file_name}, the number of experts in {key} changes. Is it the file of a single run?")
-    steps = np.concatenate([chunk.steps for chunk in chunks])
-    values = np.concatenate([chunk.values for chunk in chunks])
-    return Series(steps, values)
 
 
 def _drop_partial_last_line(chunk: bytes) -> bytes:
@@ -131,7 +139,7 @@ def _to_series(key: str, column: pa.Array, steps: np.ndarray) -> Series:
     if not pa.types.is_list(values.type) or len(values.value_lengths().unique()) != 1:
         raise ValueError(f"{key} does not have lists of one length")
     loads = np.nan_to_num(_to_numpy(values.flatten())).reshape(len(logged_steps), -1)
-    return sum_in_bins(Series(logged_steps, loads), _MAX_LOAD_STEPS_PER_CHUNK)
+    return Series(logged_steps, loads)
 
 
 def _to_numpy(array: pa.Array) -> np.ndarray:

@@ -18,6 +18,11 @@ for (const [index, run] of runs.entries()) {
   run.color = paletteColor(index);
 }
 
+const marks = runs.flatMap((run) => {
+  const color = isComparison ? run.color : ""; // otherwise page.css colours a mark by its kind
+  return run.marks.map((mark) => ({ ...mark, run, color }));
+});
+
 // ---- Helpers
 
 function sum(values) {
@@ -127,6 +132,7 @@ const xAxis = {
 const CHART_SPECS = [
   { title: "Loss", keys: /^loss\/(train\/total|eval)$/, large: true },
   { title: "Validation loss", keys: /^loss\/(average\/[^/]+\/)?eval/, large: true, firstColor: 1 },
+  { title: "Training loss by source", keys: /^loss\/train\/source\//, large: true, firstColor: 2 },
   { title: "Task accuracy", keys: /^acc(_norm)?\//, large: true, format: formatPercent },
   { title: "Learning rate", keys: /^lr$/ },
   { title: "Gradient norm", keys: /^grad_norm$/, log: true },
@@ -138,6 +144,7 @@ const CHART_SPECS = [
 function metricLabel(key) {
   return key
     .replace(/^loss\/train\/total$/, "training")
+    .replace(/^loss\/train\/source\//, "")
     .replace(/^loss\/eval(\/|$)/, "validation$1")
     .replace(/^loss\/average\/([^/]+)\/eval/, "average $1")
     .replace("/", " ");
@@ -172,17 +179,52 @@ function chartSeries(spec, keys) {
 }
 
 function chartsSection() {
-  const marks = runs.flatMap((run) => {
-    const color = isComparison ? run.color : ""; // otherwise page.css colours a mark by its kind
-    return run.marks.map((mark) => ({ ...mark, run, color }));
-  });
   const allKeys = sortedMetricKeys();
   for (const spec of CHART_SPECS) {
     const series = chartSeries(spec, allKeys.filter((key) => spec.keys.test(key)));
-    if (series.length) xAxis.charts.push(new Chart({ ...spec, series, marks, xAxis }));
+    if (series.length) xAxis.charts.push(new Chart({ ...spec, series, marks, onMarkClick: showCommand, xAxis }));
   }
   if (!xAxis.charts.length) return [note("No step has been logged yet.")];
   return xAxis.charts.map((chart) => chart.node);
+}
+
+// ---- Stages
+
+/** What is read of one source, as in "70% · 1.2B tokens · 0.35 passes". */
+function describeReading(reading) {
+  if (!reading) return "–";
+  const parts = [];
+  if (reading.share !== null) parts.push(formatPercent(reading.share));
+  if (reading.tokens !== null) parts.push(`${formatCompact(reading.tokens)} tokens`);
+  if (reading.passes !== null) parts.push(`${roundTo(reading.passes, 3)} passes`);
+  return parts.join(" · ");
+}
+
+function describeRope({ rope_theta: base, rope_scaling: scaling }) {
+  const text = base === null ? "–" : `base ${formatCompact(base)}`;
+  return scaling ? `${text}, ${scaling.name} × ${scaling.factor}` : text;
+}
+
+/** A row for each stage and a column for each source. A run with one of each needs no table. */
+function stageTable(run) {
+  const { stages, sources } = run.plan;
+  const names = Object.keys(sources);
+  if (stages.length <= 1 && names.length <= 1) return [];
+  const rows = stages.map((stage) => [
+    stage.name,
+    `${formatInteger(stage.start_step + 1)} to ${formatInteger(stage.end_step)}`,
+    `${formatInteger(stage.global_train_batch_size)} × ${formatInteger(stage.max_seq_len)}`,
+    describeRope(stage),
+    formatCompact(stage.tokens),
+    ...names.map((name) => describeReading(stage.sources[name])),
+  ]);
+  if (stages.length > 1) {
+    const tokens = formatCompact(sum(stages.map((stage) => stage.tokens)));
+    rows.push(["In all", "", "", "", tokens, ...names.map((name) => describeReading(sources[name]))]);
+  }
+  const header = ["Stage", "Steps", "Sequences × length", "RoPE", "Tokens", ...names];
+  const caveat = note("As planned at the newest launch, including the steps that are still to come.");
+  return [...runHeading(run), table(header, rows), caveat];
 }
 
 // ---- Where the time went
@@ -305,14 +347,28 @@ function sampleBrowser(run) {
   return [...runHeading(run), html("label", {}, "Step ", menu), tiles, omissionNote];
 }
 
+/** The marks other than stages, each with the command that shows its batch. A mark remembers its `row`. */
 function eventsSection() {
-  const rows = runs.flatMap((run) =>
-    run.marks.map(({ step, kind, text }) => [runLabel(run), formatInteger(step), [markIcon(kind), text]]));
-  if (!rows.length) return [];
-  const summary = html("summary", {}, `${rows.length} in all`);
-  const details = html("details", {}, summary, table(["Run", "Step", "What happened"], rows));
+  const events = marks.filter((mark) => mark.kind !== "stage");
+  if (!events.length) return [];
+  const rows = events.map(({ run, step, kind, text, command }) =>
+    [runLabel(run), formatInteger(step), [markIcon(kind), text], command ? html("code", {}, command) : ""]);
+  const eventTable = table(["Run", "Step", "What happened", "To see the batch"], rows);
+  for (const [index, mark] of events.entries()) mark.row = eventTable.rows[index + 1];
+  const details = html("details", {}, html("summary", {}, `${rows.length} in all`), eventTable);
   details.open = rows.length <= 12;
   return [details];
+}
+
+/** Go to the first of these marks that has a command, and select the command for copying. */
+function showCommand(clickedMarks) {
+  const row = clickedMarks.find((mark) => mark.command)?.row;
+  if (!row) return;
+  row.closest("details").open = true;
+  document.querySelector("tr.selected")?.classList.remove("selected");
+  row.classList.add("selected");
+  row.scrollIntoView({ block: "center" });
+  getSelection().selectAllChildren(row.querySelector("code"));
 }
 
 function settingsTable(keys) {
@@ -339,6 +395,7 @@ byId("axis").onchange = () => xAxis.zoom(null);
 
 fillSection("summary", summarySection());
 fillSection("charts", chartsSection());
+fillSection("stages", runs.flatMap(stageTable));
 fillSection("time", runs.flatMap(timeBreakdown));
 fillSection("experts", expertsSection());
 fillSection("samples", runs.flatMap(sampleBrowser));

@@ -6,26 +6,23 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 
 from dalsegno.config.limits import read_stored_config
 from dalsegno.report import downsample
+from dalsegno.report.marks import run_marks
 from dalsegno.report.metrics import Metrics, read_metric_chunks, read_metrics
-from dalsegno.report.timing import time_breakdown
+from dalsegno.report.stages import read_stage_table
 from llm.checkpoint.metric_history import METRICS_FILE, newest_history
-from llm.checkpoint.records import RUN_FILE, RUN_VERSION, Rollback, read_records, read_rollbacks, record_numbers
+from llm.checkpoint.records import RUN_FILE, RUN_VERSION, read_rollbacks
 from llm.errors import UserError, check_version
 from llm.stores import Store
 from llm.stores.credentials import redact
 from llm.text import decode_text
 
-Mark = dict[str, Any]  # an event that the charts mark: its `kind`, `step` and `text`
-
 _MAX_SAMPLE_STEPS = 12
 _MAX_SAMPLES_PER_STEP = 16
 _MAX_SAMPLE_CHARACTERS = 4000
-_NOT_CHARTED = ("step", "tokens", "guard/", "time/")
 
 
 def describe_run(store: Store, metrics_path: Path | None = None) -> dict[str, Any]:
@@ -46,25 +43,25 @@ def describe_run(store: Store, metrics_path: Path | None = None) -> dict[str, An
             metrics = read_metrics(file, str(metrics_path))
     scalars = metrics.scalars
 
-    skipped_steps = scalars["guard/skipped"].steps if "guard/skipped" in scalars else np.zeros(0, int)
-    marks = _rollback_and_restart_marks(store, rollbacks, metrics.last_step) + _skip_marks(skipped_steps)
+    stage_table = read_stage_table(store)
     run: dict[str, Any] = redact(
         {
             "name": settings.get("run_name") or store.url.rpartition("/")[2],
             "location": store.url,
             "settings": settings,
-            "marks": sorted(marks, key=lambda mark: mark["step"]),
+            "marks": run_marks(store, rollbacks, metrics, stage_table["stages"]),
+            "plan": stage_table,
             "samples": _read_samples(store, metrics.last_step),
         }
     )
 
-    run["summary"] = _summarize(metrics, num_skips=len(skipped_steps))
+    run["summary"] = _summarize(metrics)
     run["tokens"] = downsample.subsample(scalars["tokens"]) if "tokens" in scalars else [[], []]
     run["curves"] = {}
-    for key, series in scalars.items():
-        if not key.startswith(_NOT_CHARTED):
-            run["curves"][redact(key)] = downsample.curve(series)
-    run["time"] = time_breakdown(scalars)
+    for key, metric in scalars.items():
+        if key != "tokens":
+            run["curves"][redact(key)] = downsample.curve(metric)
+    run["time"] = metrics.time.breakdown()
     run["experts"] = []
     for layer, loads in sorted(metrics.expert_loads.items()):
         run["experts"].append({"block": layer, **downsample.heatmap(loads)})
@@ -87,53 +84,16 @@ def _read_latest_metrics(store: Store) -> Metrics:
     return read_metric_chunks(history.chunks(), f"the metrics of the newest checkpoint in {store.url}")
 
 
-def _summarize(metrics: Metrics, num_skips: int) -> dict[str, Any]:
+def _summarize(metrics: Metrics) -> dict[str, Any]:
     """Return the last finite value of each metric, or for throughput the median."""
     summary: dict[str, Any] = {}
-    for key, series in metrics.scalars.items():
-        values = series.finite().values
-        if len(values) == 0:
-            continue
-        if key.startswith("throughput/"):
-            summary[key] = float(np.median(values))
-        else:
-            summary[key] = float(values[-1])
+    for key, metric in metrics.scalars.items():
+        if metric.last is not None:
+            _, last_value = metric.last
+            summary[key] = metric.median() if key.startswith("throughput/") else last_value
     summary["step"] = metrics.last_step
-    summary["skips"] = num_skips
+    summary["skips"] = metrics.skipped_steps.count
     return summary
-
-
-def _rollback_and_restart_marks(store: Store, rollbacks: list[Rollback], last_step: int) -> list[Mark]:
-    """Every attempt but the first follows either a rollback or a restart."""
-    attempts = {}
-    for number, record in zip(record_numbers(store, "attempts"), read_records(store, "attempts"), strict=False):
-        if "start_step" in record:  # otherwise it died during start-up
-            attempts[number] = record
-
-    marks = []
-    for rollback in rollbacks:
-        text = f"Rolled back at step {rollback.noticed}: {rollback.reason}"
-        next_attempt = attempts.pop(rollback.attempt + 1, None)
-        if next_attempt:
-            text += f". Resumed from step {next_attempt['start_step']}"
-        marks.append({"kind": "rollback", "step": rollback.onset, "text": text})
-
-    restarts = list(attempts.items())[1:]
-    for number, record in restarts:
-        if record["start_step"] >= last_step:
-            continue  # it trained nothing, like the relaunch of a finished run
-        noun = "ranks" if record["ranks"] > 1 else "rank"
-        text = f"Restarted as attempt {number} on {record['ranks']} {noun}, {record['started']}"
-        marks.append({"kind": "restart", "step": record["start_step"], "text": text})
-    return marks
-
-
-def _skip_marks(skipped_steps: np.ndarray) -> list[Mark]:
-    marks = []
-    for step, count in downsample.count_in_bins(skipped_steps):
-        text = "Skipped: not finite" if count == 1 else f"{count} steps skipped from here on"
-        marks.append({"kind": "skip", "step": step, "text": text})
-    return marks
 
 
 def _read_samples(store: Store, last_step: int) -> dict[str, Any]:

@@ -40,10 +40,13 @@ def _finish_outputs(attempt: Attempt, stop: StopRequest, store_is_up: bool) -> s
     for logger in loggers:
         logger.close(trainer.state, trainer.logger)
 
+    def may_upload() -> bool:
+        return stop.requested_at is None or stop.grace_left() > _EXIT_MARGIN
+
     may_write = store_is_up and attempt.setup.config.save_folder is not None
     metrics_failure = None
     if may_write and folder.remote:
-        metrics_failure = _try_in_thread(lambda: upload_metrics(attempt), lambda: stop.grace_left() > _EXIT_MARGIN)
+        metrics_failure = _try_in_thread(lambda: upload_metrics(attempt), may_upload)
     started = time.monotonic()
 
     def may_wait(timeout: float) -> bool:

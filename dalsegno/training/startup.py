@@ -11,7 +11,6 @@ from composer.loggers import LoggerDestination
 
 from callbacks.console_logger import ConsoleLogger
 from callbacks.metrics_file import MetricsFile
-from dalsegno.planning.stage_table import STAGES_FILE, STAGES_VERSION
 from dalsegno.training.attempt import Attempt, free_closed_attempts
 from dalsegno.training.callback_list import build_callbacks, build_checkpointer
 from dalsegno.training.callback_state import CallbackStates
@@ -24,6 +23,7 @@ from dalsegno.training.train_state import TrainState, build_train_state, rebuild
 from dalsegno.training.trainer import build_composer_trainer, build_evaluators, build_lr_scheduler
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.metric_log import MetricLog
+from llm.checkpoint.records import STAGES_FILE, STAGES_VERSION
 from llm.checkpoint.retention import CheckpointHistory, Retention
 from llm.checkpoint.saver import Saver
 from llm.checkpoint.streams import STREAM_FILE

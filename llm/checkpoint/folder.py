@@ -42,6 +42,7 @@ log = logging.getLogger("dalsegno")
 
 LOCK_WAIT = 10.0  # seconds; long enough for a job that was just killed to be gone
 SHARING_WAIT = 65.0  # seconds; a network file system may remember for a minute that a file was absent
+_CLEANUP_WAIT = 10.0  # seconds for which a superseded job waits for the store before it exits
 
 
 class Superseded(RunError):
@@ -168,7 +169,7 @@ class RunFolder:
         if self._superseded and self.ranks.rank == 0:
             self._superseded = False
             try:
-                delete_late_checkpoints(self.store, self.attempt)
+                retry(lambda: delete_late_checkpoints(self.store, self.attempt), min(self.store_timeout, _CLEANUP_WAIT))
             except RunError as error:
                 log.warning(f"This job's last files stay in checkpoints/ until the next launch: {error}")
         if self._lock is None:

@@ -8,6 +8,8 @@ from llm.stores import Store
 
 RUN_VERSION = 2
 RUN_FILE = "run.json"
+STAGES_VERSION = 1
+STAGES_FILE = "stages.json"  # the newest launch's stages, with tokens and passes for each source
 RecordKind = Literal["attempts", "rollbacks"]
 
 

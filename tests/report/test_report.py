@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from dalsegno.report import downsample
 from dalsegno.report.metrics import read_metrics
 from dalsegno.report.page import write_report
 from dalsegno.report.runs import describe_run
+from dalsegno.report.spikes import SpikeFinder
 from llm.errors import UserError
 from llm.stores import open_store
 from tests.harness import ROOT, Run
@@ -93,6 +95,8 @@ def test_the_report_of_a_preempted_run_draws(run, visit):
     assert np.corrcoef(x, list(losses))[0, 1] > 0.9999 and np.corrcoef(y, list(losses.values()))[0, 1] < -0.9999
     assert chart(page, "Loss").locator(".gap").count() == 1
     assert page.locator("#events td:nth-child(2)").all_inner_texts() == ["3", "5", "6"]
+    commands = [f"dalsegno batch {run.location} --step {ending}" for ending in ("3 --attempt 1", "5")]
+    assert page.locator("#events code").all_inner_texts() == commands and page.locator("#stages").is_hidden()
     assert "data wait" in page.inner_text("#time")
 
     pixels = "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]"
@@ -133,6 +137,32 @@ def test_runs_are_compared_and_their_text_stays_text(run, visit, tmp_path):
     assert "Content Security Policy" in visit.trouble.pop()
 
 
+def test_stages_sources_and_spikes_are_shown(new_run, dataset, visit):
+    sources = f"data={{sources: {{web: {{path: {dataset}}}, code: {{path: {dataset}}}}}}}"
+    first = "{name: main, duration: 200ba, weights: {web: 1, code: 0}}"
+    run = new_run(sources, "max_duration=400ba", f"stages=[{first}, {{name: anneal, weights: {{web: 1, code: 3}}}}]")
+    run.train(hooks=stop_after(1), code=75)
+    # The loss steps up at the boundary, which is no spike, and later spikes for two steps.
+    losses = {step: 3 + step % 2 / 100 + (step > 200) / 5 + 2 * (step in (350, 351)) for step in range(1, 401)}
+    rows = [{"step": step, "loss/train/total": loss, "loss/train/source/web": loss} for step, loss in losses.items()]
+    for row in rows[200:]:
+        row["loss/train/source/code"] = 2
+    run.store.write("metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+    page = visit(Path(write_report([run.location])))
+    header, main, anneal, total = [row.locator("th, td").all_inner_texts() for row in page.locator("#stages tr").all()]
+    planned = run.store.read_json("stages.json")["stages"][1]["sources"]["code"]
+    assert header[-2:] == ["web", "code"] and main[:2] == ["main", "1 to 200"] and main[-1] == "\N{EN DASH}"
+    assert anneal[-1] == f"75% · {planned['tokens'] / 1000:.4g}k tokens · {planned['passes']:.3g} passes"
+    assert anneal[-1].endswith(total[-1])
+    by_source = chart(page, "Training loss by source")
+    assert [by_source.locator(f".{kind}").count() for kind in ("curve", "stage", "spike")] == [2, 1, 1]
+
+    spike = chart(page, "Loss").locator(".spike").bounding_box()
+    page.mouse.click(spike["x"] + spike["width"] / 2, spike["y"])
+    assert page.evaluate("getSelection().toString()") == f"dalsegno batch {run.location} --step 350"
+
+
 def test_the_command_needs_no_torch(run, tmp_path):
     arguments = ["-X", "importtime", "-m", "dalsegno", "report", run.folder, run.folder, "--out", tmp_path / "a.html"]
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT, check=True)
@@ -147,7 +177,7 @@ def test_a_store_whose_metrics_lag_is_read_from_its_checkpoint(run, url, tmp_pat
             store.write(key, run.store.read(key))
     store.write("metrics.jsonl", b"".join(whole.splitlines(keepends=True)[:2]))
     assert gzip.decompress(store.read("checkpoints/step-9/metrics.a3.jsonl.gz")) == whole
-    assert describe_run(store) | {"location": ""} == describe_run(run.store) | {"location": ""}
+    assert json.dumps(describe_run(store)).replace(url, run.location) == json.dumps(describe_run(run.store))
     assert write_report([url], f"{url}/page.html") and store.read("page.html").startswith(b"<!doctype html>")
 
 
@@ -164,12 +194,17 @@ def test_a_million_steps_keep_their_spikes():
     steps = np.arange(1, 1_000_001)
     values = 3 + np.random.default_rng(0).normal(0, 0.01, len(steps))
     values[[123_456, 999_999, 500_000, 77]] = 9, 8, 0.5, np.nan
-    drawn = downsample.curve(downsample.Series(steps, values))
+    metric, finder = downsample.Metric(), SpikeFinder()
+    for chunk in map(downsample.Series, np.array_split(steps, 70), np.array_split(values, 70)):
+        metric.add(chunk)
+        finder.add(chunk)
+    assert metric.finite.rows.nbytes < 400_000 and [spike.step for spike in finder.spikes] == [123_457, 1_000_000]
+    drawn = downsample.curve(metric)
     envelope = dict(zip(*drawn["envelope"], strict=True))
     assert (envelope[123_457], envelope[1_000_000], envelope[500_001], drawn["gaps"]) == (9, 8, 0.5, [[78, 1]])
     assert drawn["line"][1] == pytest.approx([3] * downsample.MAX_CURVE_POINTS, abs=0.015)
     assert len(json.dumps(drawn)) < 100_000
-    assert sum(count for _, count in downsample.count_in_bins(steps)) == len(steps)
+    assert sum(count for _, count in metric.finite.counts()) == len(steps) - 1
 
 
 def test_parts_that_only_some_steps_log_are_scaled_to_all(tmp_path):
@@ -187,8 +222,8 @@ def test_blocks_join_up_and_odd_lines_are_borne(monkeypatch, end):
     rows[6] |= {"loss/eval": 2.5}
     text = "\ufeff" + "".join(json.dumps(row) + end for row in rows) + end + '{"step": 9, "l'
     metrics = read_metrics(io.BytesIO(text.encode()), "file")
-    assert metrics.scalars["lr"].values.tolist() == list(range(1, 9))
-    np.testing.assert_equal(metrics.scalars["loss/eval"], ([3, 7], [np.nan, 2.5]))
+    assert downsample.curve(metrics.scalars["lr"])["line"] == [list(range(1, 9))] * 2
+    assert downsample.curve(metrics.scalars["loss/eval"]) == {"gaps": [[3, 1]], "line": [[7], [2.5]]}
     assert downsample.heatmap(metrics.expert_loads[1]) == {
         "steps": list(range(1, 9)),
         "percent": [[0] * 8, [75] * 8, [225] * 8],
@@ -205,6 +240,8 @@ def test_blocks_join_up_and_odd_lines_are_borne(monkeypatch, end):
         ("metrics.jsonl", '{"step": 1, "moe/load/0": 3}\n', "a count for each expert"),
         ("samples/step-1.jsonl", "text\n", "step-1.jsonl needs a JSON object"),
         ("config.yaml", "a: [", "config.yaml is damaged"),
+        ("stages.json", '{"version": 1, "stages": [{}]}', "stages.json is damaged"),
+        ("stages.json", '{"version": 9}', "Upgrade dalsegno"),
         ("run.json", "[]", "There is no run at"),
         ("run.json", '{"version": 9}', "Upgrade dalsegno"),
     ],
