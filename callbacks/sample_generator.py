@@ -18,10 +18,12 @@ from llm.optim.averages import EvalWeights
 from llm.parallel.ranks import Ranks
 from llm.schedule import Period
 from llm.seeds import derive_seed
-from llm.stores import Store
+from llm.stores import Store, store_timeout
 from llm.training.composer_model import LanguageModel
 
 log = logging.getLogger("dalsegno")
+
+STORE_WAIT = 10.0  # seconds; training does not wait out an outage for its samples
 
 
 class _Sample(NamedTuple):
@@ -131,7 +133,8 @@ class SampleGenerator(Callback):
         self.unwritten_files[f"samples/step-{step}.jsonl"] = "".join(json.dumps(record) + "\n" for record in records)
         try:
             for key, text in list(self.unwritten_files.items()):
-                self.store.write(key, text.encode())
+                with store_timeout(STORE_WAIT):
+                    self.store.write(key, text.encode())
                 del self.unwritten_files[key]
         except RunError as error:
             log.warning(f"The samples of step {step} will be written with the next ones: {error}")

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from composer import Callback
 
+from llm.checkpoint import metric_log
 from llm.optim import muon
 from llm.parallel.shards import local_shard
 
@@ -71,6 +72,11 @@ def wait_for_file(path, state):
     Path(f"{path}.waiting").touch()
     while not Path(path).exists():
         time.sleep(0.02)
+
+
+def use_small_segments(state):
+    """Store the metrics in a segment after every checkpoint."""
+    metric_log.SEGMENT_BYTES = 100
 
 
 def stop_after(step, on_rank=0):

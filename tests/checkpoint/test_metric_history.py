@@ -20,7 +20,7 @@ from llm.checkpoint.saver import Saver
 from llm.errors import Unavailable
 from llm.parallel.ranks import Ranks
 from tests.harness import ADAM, assert_identical
-from tests.hooks import At, Poison, kill, stop_after
+from tests.hooks import At, Poison, kill, stop_after, use_small_segments
 
 
 @pytest.fixture(autouse=True)
@@ -136,10 +136,6 @@ def test_a_branch_has_its_own_copy_and_lost_segments_are_named(tmp_path, url, ca
     assert "steps 0 to 19 are missing" in caplog.text and "steps 20 to 39 are damaged" in caplog.text
     shutil.rmtree(tmp_path / "parent")
     assert [step for step, _ in attempts_by_step(stored_lines(branch))] == list(range(1, 91))
-
-
-def use_small_segments(state):
-    metric_log.SEGMENT_BYTES = 100
 
 
 def die_before_the_metrics_are_uploaded(state):

@@ -57,6 +57,19 @@ def test_the_run_goes_on_from_its_own_config_as_it_would_have(tmp_path):
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert [row["loss/train/total"] for row in rows] == pytest.approx(EXPECTED["losses"], abs=1e-5)
     assert rows[-1]["loss/average/slow/eval"] == pytest.approx(EXPECTED["average_loss"], abs=1e-5)
+    assert json.loads((run / "run.json").read_text())["version"] == 2  # which release 1 refuses
+
+
+def test_a_run_of_version_2_goes_on_with_its_stages_its_rollback_and_its_metrics(tmp_path):
+    examples = EXAMPLES.with_name("run-version-2")
+    run = shutil.copytree(examples / "run", tmp_path / "run")
+    (run / "metrics.jsonl").unlink()  # so that it is put together from the segments
+    assert inspect(str(run))["ok"]
+    assert [mark["kind"] for mark in describe_run(open_store(run))["marks"]] == ["rollback", "stage"]
+    moved = [f"save_folder={run}", *(f"data.sources.{name}.path={EXAMPLES / 'shards'}" for name in ("web", "code"))]
+    Launch(tmp_path, train_rank, ([str(run / "config.yaml"), *moved], [])).expect()
+    losses = [json.loads(line)["loss/train/total"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert losses == pytest.approx(json.loads((examples / "expected.json").read_text())["losses"], abs=1e-5)
 
 
 def test_an_export_of_version_2_has_its_rope_and_its_chat_settings():

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import audit
 from benchmarks.chaos import chaos
+from benchmarks.chaos_faults import FAULTS
 from benchmarks.servers import Gate
 from dalsegno.commands.inspection import inspect
 from dalsegno.models.loaded import load_model
@@ -182,5 +183,5 @@ def test_the_newer_attempt_wins_and_the_older_stops_at_its_next_save(new_run, re
 @pytest.mark.slow
 def test_a_short_chaos_run(gpu):
     if gpu and driver.is_loaded():
-        pytest.skip("its jobs are started as a user starts them, and so need the values of a real GPU")
-    assert chaos(hits=4, seed=1, gpu=gpu)["bitwise_equal"]
+        pytest.skip("it compares values, which the stand-in does not compute")
+    assert chaos(hits=len(FAULTS), seed=1, gpu=gpu)["bitwise_equal"]
