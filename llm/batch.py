@@ -2,7 +2,12 @@
 
 from typing import Any, NotRequired, TypedDict, cast
 
+import torch
 from torch import Tensor
+
+_IGNORE_INDEX = -100
+# What an empty sequence has in place of the values that would make it count.
+_EMPTY_VALUES = {"lengths": 0, "places": -1, "labels": _IGNORE_INDEX, "targets": _IGNORE_INDEX, "ahead": _IGNORE_INDEX}
 
 
 class Batch(TypedDict):
@@ -21,7 +26,7 @@ class Batch(TypedDict):
     lengths: Tensor
     """[B] The number of tokens in each sequence. Padding follows them."""
     places: Tensor
-    """[B] Each sequence's position in the run's data stream, or its index in the validation set."""
+    """[B] Each sequence's position in the run's data stream, or its index in the validation set. -1 if it is empty."""
     documents: NotRequired[Tensor]
     """[B, L] With document masking or packed examples: the number of each token's document within its sequence."""
     max_documents: NotRequired[int]
@@ -53,6 +58,12 @@ class Batch(TypedDict):
     padded: NotRequired[bool]
     """In flow matching: whether any sequence has padding."""
 
+    # From `add_empty_sequences`, only where the ranks do not divide the global batch.
+    num_empty: NotRequired[int]
+    """How many sequences at the end of this rank's batch only fill it up. They have no tokens and no targets."""
+    padded_global_size: NotRequired[int]
+    """The sequences of all data-parallel ranks, with the empty ones."""
+
     # From the trainer, at the start of the step.
     totals: NotRequired[dict[str, int]]
     """`counts` summed over the global batch. In validation, which needs only sums, the loader copies `counts`."""
@@ -60,6 +71,25 @@ class Batch(TypedDict):
     # From `split_batch`.
     last_part: NotRequired[bool]
     """Present only in a microbatch: whether it is the last one of its batch."""
+
+
+def add_empty_sequences(batch: Batch, size: int, data_parallel_size: int) -> Batch:
+    """Fill a prepared batch up to `size` sequences, with ones that count for nothing.
+
+    They are otherwise copies of the last sequence, so that any tensor of a user's objective has valid values in them.
+    """
+    num_real = len(batch["input_ids"])
+    indices = torch.arange(size).clamp(max=num_real - 1)
+    filled: dict[str, Any] = {}
+    for key, value in batch.items():
+        filled[key] = value[indices] if isinstance(value, Tensor) else value
+        if key in _EMPTY_VALUES:
+            filled[key][num_real:] = _EMPTY_VALUES[key]
+    if "padded" in batch and size > num_real:
+        filled["padded"] = True
+    filled["num_empty"] = size - num_real
+    filled["padded_global_size"] = size * data_parallel_size
+    return cast(Batch, filled)
 
 
 def split_batch(batch: Batch, microbatch_size: int) -> list[Batch]:

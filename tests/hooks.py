@@ -110,6 +110,7 @@ class RecordRows(Callback):
 
     def batch_start(self, state, logger):
         rows = list(zip(state.batch["places"].tolist(), state.batch["input_ids"].tolist(), strict=True))
+        rows = rows[: len(rows) - state.batch.get("num_empty", 0)]
         step = int(state.timestamp.batch) + 1
         (self.folder / f"rows-{step}-{rank()}.json").write_text(json.dumps(rows))
 

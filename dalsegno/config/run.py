@@ -18,6 +18,7 @@ from llm.config.parallel import ParallelConfig
 from llm.config.stages import MAX_STAGES, StageConfig
 from llm.config.tasks import TaskConfig
 from llm.schedule import Schedule, Stage, StepSize, build_schedule
+from llm.shares import BatchShares
 
 SELECTIVE_BREAKS = (
     "selective cannot be compiled with MegaBlocks, or with experts under expert or tensor parallelism. "
@@ -37,7 +38,7 @@ class RunConfig(Section):
     max_duration: Duration
     """How long to train, in `ba`, `tok` or `ep`."""
     global_train_batch_size: PositiveInt
-    """Sequences in a step, over all ranks. It must divide among the data-parallel ranks."""
+    """Sequences in a step, over all ranks. There must be at least one for each data-parallel rank."""
     device_train_microbatch_size: PositiveInt | Literal["auto"] | None = None
     """Sequences in one forward pass; by default a rank's whole share, and with `auto` the most that fit.
 
@@ -263,10 +264,10 @@ class RunConfig(Section):
 
     def microbatch_size(self, data_parallel_size: int) -> int:
         """The configured microbatch size, up to a rank's share of the batch. `auto` is for the caller to resolve."""
-        local_batch_size = self.global_train_batch_size // data_parallel_size
+        shares = BatchShares(self.global_train_batch_size, data_parallel_size)
         if isinstance(self.device_train_microbatch_size, int):
-            return min(self.device_train_microbatch_size, local_batch_size)
-        return local_batch_size
+            return shares.microbatch_size(self.device_train_microbatch_size)
+        return shares.largest
 
     def build_schedule(self, step_sizes: Sequence[StepSize], fixed_lengths: Sequence[int] = ()) -> Schedule:
         """The run's schedule, given how much data a step takes in each of `resolved_stages`."""
@@ -294,8 +295,11 @@ class RunConfig(Section):
         for index, stage in enumerate(self.resolved_stages):
             if self.stages and self.stages[index].global_train_batch_size:
                 key = f"stages.{index}.global_train_batch_size"
-            if stage.global_batch_size % data_parallel_size != 0:
-                conflicts[key] = f"{stage.global_batch_size} sequences do not divide among {data_parallel_size} ranks"
+            if stage.global_batch_size < data_parallel_size:
+                conflicts[key] = (
+                    f"is {stage.global_batch_size}, and each of the {data_parallel_size} data-parallel ranks needs a "
+                    "sequence. Raise it, or use fewer ranks"
+                )
         if self.model.moe and self.parallelism.expert_degree > 1:
             total_width = self.model.moe.num_experts * self.model.expert_size
             if total_width % ranks_per_replica != 0:

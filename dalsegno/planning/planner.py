@@ -19,6 +19,7 @@ from llm.model.build import check_sublayers
 from llm.model.causality import check_causality
 from llm.parallel.tensor import check_tensor_parallel
 from llm.schedule import Stage, StepSize
+from llm.shares import BatchShares
 
 
 def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
@@ -54,6 +55,7 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
         row |= _plan_stage(config.for_stage(stage), estimators[stage.batch_shape], row["tokens"], cluster, mfu)
     tokens = sum(row["tokens"] for row in rows)
     flops = sum(row["flops"] for row in rows)
+    flops_with_padding = sum(row["flops"] / (1 - row["padding"]) for row in rows)
     largest = max(rows, key=lambda row: row["memory_gb"]["total"])
 
     return {
@@ -75,7 +77,8 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
         "memory_gb": largest["memory_gb"],
         "fits": largest["fits"],
         "mfu": mfu,
-        **_training_time(flops, cluster, mfu),
+        "padding": 1 - flops / flops_with_padding,
+        **_training_time(flops_with_padding, cluster, mfu),
         "suggestion": suggest_parallelism(config, list(estimators.values()), cluster),
         **table,
     }
@@ -94,13 +97,15 @@ def _plan_stage(
     memory = estimator.memory(parallel, dp_replicate, dp_shard, microbatch_size)
     memory_bytes = memory._asdict() | {"total": memory.total}
     flops = float(estimator.net.flops_per_token() * tokens)
+    padding = BatchShares(config.global_train_batch_size, data_parallel_size).padding_fraction(microbatch_size)
     return {
         "microbatch": microbatch_size,
         "accumulation_steps": math.ceil(config.global_train_batch_size / (data_parallel_size * microbatch_size)),
         "memory_gb": {part: size / 1e9 for part, size in memory_bytes.items()},
         "fits": fits(memory, cluster.memory),
         "flops": flops,
-        **_training_time(flops, cluster, mfu),
+        "padding": padding,
+        **_training_time(flops / (1 - padding), cluster, mfu),
         "suggestion": suggest_parallelism(config, [estimator], cluster),
     }
 

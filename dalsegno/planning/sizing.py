@@ -12,6 +12,7 @@ from llm.config.parallel import ParallelConfig
 from llm.model.transformer import Transformer
 from llm.objectives.build import build_scoring_objective
 from llm.optim.groups import describe_parameters
+from llm.shares import BatchShares
 
 # Of a device's memory. The rest is for the runtime, communication buffers and the estimate's error.
 USABLE_FRACTION = 0.85
@@ -45,11 +46,10 @@ class MemoryEstimator:
     def microbatch(self, parallel: ParallelConfig, dp_replicate: int, dp_shard: int, capacity: float) -> int | None:
         """The largest microbatch size that fits a device of `capacity` bytes, or None if none does.
 
-        It divides a rank's batch, so that every microbatch has the compiled shape.
+        It divides a rank's batch, with any empty sequences, so that every microbatch has the compiled shape.
         """
-        local_batch_size = self.global_batch_size // (dp_replicate * dp_shard)
-        for size in range(local_batch_size, 0, -1):
-            if local_batch_size % size == 0 and fits(self.memory(parallel, dp_replicate, dp_shard, size), capacity):
+        for size in BatchShares(self.global_batch_size, dp_replicate * dp_shard).microbatch_choices():
+            if fits(self.memory(parallel, dp_replicate, dp_shard, size), capacity):
                 return size
         return None
 

@@ -37,6 +37,7 @@ from llm.parallel.blocks import MAX_COMPILED_GRAPHS
 from llm.parallel.mesh import ParallelDims, init_distributed
 from llm.parallel.parallelize import parallelize
 from llm.schedule import EvalSchedule, Schedule
+from llm.shares import BatchShares
 from llm.stores import set_default_timeout
 from llm.training.composer_model import LanguageModel
 
@@ -102,8 +103,8 @@ class Setup:
         if self.config.device_train_microbatch_size != "auto" or stored_size == size:
             return self.microbatch_sizes
         trained = self.schedule.last_trained(stored_state["step"])
-        local_batch_size = trained.global_batch_size // self.parallel_dims.dp_size
-        if stored_size > size or local_batch_size % stored_size != 0:
+        shares = BatchShares(trained.global_batch_size, self.parallel_dims.dp_size)
+        if stored_size > size or stored_size not in shares.microbatch_choices():
             log.info(f"The microbatch was {stored_size} sequences, and on this layout it is {size}.")
             return self.microbatch_sizes
         pairs = zip(self.schedule.stages, self.microbatch_sizes, strict=True)

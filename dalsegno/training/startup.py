@@ -146,6 +146,7 @@ def _prepare_attempt(
     else:
         setup = setup.resumed_from(start.state, is_branch=not start.saved)
     setup.enter_stage(train_state.model.net, setup.schedule.index_at(start.step - 1))
+    setup.data.train.microbatch_sizes = setup.microbatch_sizes
     restore_stream(setup, folder, start)
 
     # 4. Build the callbacks and the Trainer, and restore their state.

@@ -14,6 +14,7 @@ from llm.config.optim import OptimizerConfig
 from llm.model.feed_forwards.backends import choose_backend
 from llm.model.transformer import Transformer
 from llm.schedule import Schedule
+from llm.shares import BatchShares
 
 log = logging.getLogger("dalsegno")
 
@@ -97,15 +98,24 @@ def _describe_batches(setup: Setup, table: dict[str, Any]) -> list[tuple[str, st
     if not setup.config.stages:
         stage = setup.schedule.stages[0]
         batch = f"{stage.global_batch_size} sequences of {stage.seq_len} tokens"
-        return [("batch", f"{batch}, {setup.microbatch_sizes[0]} at a time on each rank")]
+        return [("batch", f"{batch}, {_describe_microbatches(setup, 0)}")]
     lines = []
     for index, row in enumerate(table["stages"]):
-        parts = [describe_stage(table, index), f"{setup.microbatch_sizes[index]} at a time on each rank"]
+        parts = [describe_stage(table, index), _describe_microbatches(setup, index)]
         if setup.kernels[index] != setup.kernels[0]:
             parts += describe_kernels(setup.kernels[index])
         lines.append(("stage", ", ".join(parts)))
         lines += [("", f"  {describe_stage_source(name, reading)}") for name, reading in row["sources"].items()]
     return lines
+
+
+def _describe_microbatches(setup: Setup, stage_index: int) -> str:
+    size = setup.microbatch_sizes[stage_index]
+    shares = BatchShares(setup.schedule.stages[stage_index].global_batch_size, setup.parallel_dims.dp_size)
+    description = f"{size} at a time on each rank"
+    if not shares.are_equal:
+        description += f", {shares.padding_fraction(size):.1%} of the work is padding"
+    return description
 
 
 def _describe_sources(table: dict[str, Any]) -> list[str]:

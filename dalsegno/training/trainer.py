@@ -168,13 +168,16 @@ def _data_spec(loader: Iterable[Any], parallel_dims: ParallelDims, **options: An
     """Tell Composer how to split and count a loader's batches.
 
     Composer sums the counts of whole batches over all ranks. The ranks of a tensor-parallel group hold the same
-    batch, so only the first of them counts it. A microbatch's size weights its loss, so every rank counts that.
+    batch, so only the first of them counts it. A microbatch's size weights its loss, so every rank counts that,
+    with its empty sequences.
     """
 
     def count_samples(batch: Batch) -> int:
         is_microbatch = "last_part" in batch
-        if is_microbatch or parallel_dims.is_tp_rank_zero:
+        if is_microbatch:
             return len(batch["input_ids"])
+        if parallel_dims.is_tp_rank_zero:
+            return len(batch["input_ids"]) - batch.get("num_empty", 0)
         return 0
 
     def count_tokens(batch: Batch) -> int:

@@ -35,7 +35,8 @@ class LanguageModel(ComposerModel):
         The objective has already divided each term by its global count, so this undoes both.
         """
         start, end = batch["span"]
-        global_batch_size = end - start  # this step's, which the loader took from the schedule
+        # Composer's weights count the empty sequences too.
+        global_batch_size = batch.get("padded_global_size", end - start)
         scale = global_batch_size / len(batch["input_ids"])
         losses = {"total": outputs.loss * scale}
         for name, term in outputs.terms.items():

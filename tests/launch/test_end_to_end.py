@@ -115,7 +115,7 @@ def test_a_terminal_gets_a_bar(new_run, tmp_path):
     ("arguments", "message"),
     [
         (["train", "nothing"], "shipped recipe"),
-        (["train", "tiny", "-n", "3"], "16 sequences do not divide among 3 ranks"),
+        (["train", "tiny", "-n", "17"], "each of the 17 data-parallel ranks needs a sequence"),
         (
             ["prepare", "absent.jsonl", "--out", "x", "--tokenizer", "bytes", "--seq-len", "8"],
             "no file at absent.jsonl",

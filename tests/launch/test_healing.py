@@ -59,7 +59,7 @@ def with_mishaps(folder, plan):
 
 
 def test_a_run_finishes_by_itself_although_a_node_dies_and_returns_and_another_hangs(new_run, tmp_path):
-    settings = (FSDP, "max_duration=12ba")
+    settings = (FSDP, "max_duration=12ba", "global_train_batch_size=10")  # which three ranks do not divide
     (tmp_path / "unbroken").mkdir()
     unbroken_rows = RecordRows(tmp_path / "unbroken")
     unbroken = new_run(*settings).train(hooks=[unbroken_rows])

@@ -94,9 +94,10 @@ def test_a_mistake_in_a_stage_is_named(stages, other, message):
         load_config("tiny", [f"stages=[{stages}]", *other.split()])
 
 
-def test_every_stages_batch_must_divide_among_the_ranks():
+def test_every_stages_batch_needs_a_sequence_for_each_rank():
+    load_config("tiny-staged", ["stages[3].global_train_batch_size=6"]).check_ranks(4, 4)
     with pytest.raises(Conflicts) as caught:
-        load_config("tiny-staged", ["stages[3].global_train_batch_size=6"]).check_ranks(4, 4)
+        load_config("tiny-staged", ["stages[3].global_train_batch_size=3"]).check_ranks(4, 4)
     assert list(caught.value.reasons) == ["stages.3.global_train_batch_size"]
 
 

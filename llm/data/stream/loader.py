@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar, cast
 import numpy as np
 import torch
 
-from llm.batch import Batch
+from llm.batch import Batch, add_empty_sequences
 from llm.config.data import DataConfig
 from llm.data.dataset import Split
 from llm.data.stream.collator import Collator
@@ -25,6 +25,7 @@ from llm.data.stream.sample import Sample
 from llm.data.stream.shards import ShardReader
 from llm.data.stream.source import Source
 from llm.schedule import Schedule, Stage
+from llm.shares import BatchShares
 
 T = TypeVar("T")
 
@@ -47,13 +48,18 @@ class BatchPipeline:
 
     def local_share(self, global_batch: Sequence[T]) -> Sequence[T]:
         """Return this rank's slice of a list with one item for each sequence of the global batch."""
-        local_batch_size = len(global_batch) // self.data_parallel_size
-        start = self.data_parallel_rank * local_batch_size
-        return global_batch[start : start + local_batch_size]
+        shares = BatchShares(len(global_batch), self.data_parallel_size)
+        return global_batch[shares.of_rank(self.data_parallel_rank)]
 
-    def prepare_and_pin(self, batch: Batch) -> Batch:
-        """Let the objective prepare a collated batch, and for a GPU move its tensors to pinned memory."""
+    def prepare_and_pin(self, batch: Batch, global_batch_size: int, microbatch_size: int = 1) -> Batch:
+        """Let the objective prepare a collated batch, and for a GPU move its tensors to pinned memory.
+
+        If the ranks' shares are unequal, it is filled up to whole microbatches, as many as on every other rank.
+        """
         batch = self.prepare_batch(batch)
+        shares = BatchShares(global_batch_size, self.data_parallel_size)
+        if not shares.are_equal:
+            batch = add_empty_sequences(batch, shares.padded_size(microbatch_size), self.data_parallel_size)
         if self.device.type != "cuda":
             return batch
         pinned_batch = dict(batch)
@@ -153,6 +159,7 @@ class TrainLoader:
         self.pipeline = pipeline
         self.schedule = schedule
         self.seed = seed
+        self.microbatch_sizes = (1,) * len(schedule.stages)  # for each stage; the trainer sets them before it starts
         self._batches: Iterator[Batch] | None = None
         self.seek(plan_stream(EMPTY_PLAN, 0, 0, schedule.stages, sources), step=0, position=0)
 
@@ -216,7 +223,8 @@ class TrainLoader:
             source_indices = {name: index for index, name in enumerate(self.sources)}
             batch["sources"] = torch.tensor([source_indices[sequence.source_name] for sequence in sequences])
         batch["span"] = (start, end)
-        return self.pipeline.prepare_and_pin(batch)
+        microbatch_size = self.microbatch_sizes[self.schedule.index_at(step)]
+        return self.pipeline.prepare_and_pin(batch, end - start, microbatch_size)
 
 
 class ValidationLoader:
@@ -289,7 +297,7 @@ class ValidationLoader:
         urls = [self.source.split.store.url] * len(samples)
         batch = self.pipeline.collators[self.seq_len](samples, list(spans_by_index), urls)
         batch["validation"] = True
-        batch = self.pipeline.prepare_and_pin(batch)
+        batch = self.pipeline.prepare_and_pin(batch, self.global_batch_size)
         # An objective divides its loss by `totals`, which in training are the counts summed over all ranks.
         batch["totals"] = batch["counts"]
         return batch
