@@ -10,17 +10,21 @@ import json
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
 import xxhash
 
+from llm.data.index_cache import ChecksummedReader, IndexCopy
 from llm.data.index_parser import FileEntry, ShardEntry, parse_entries
 from llm.errors import UserError
 from llm.stores import Store
 
 INDEX_FILE = "index.json"
+
+MIN_CACHED_INDEX_BYTES = 16 * 2**20  # a smaller index is parsed in a quarter of a second
+_CHECKSUM_BATCH_SIZE = 8_192
 
 MAX_INDEX_BYTES = 4 * 2**30
 MAX_SHARDS = 8_000_000
@@ -117,8 +121,11 @@ class IndexChecksum:
 class ShardIndex:
     """The shards of a split, as a read-only sequence that takes about 100 bytes of memory for each."""
 
-    def __init__(self, url: str, batches: Iterable[list[ShardEntry]]) -> None:
-        """Check and keep the entries of the split at `url`. Raises UserError unless every one is safe to read."""
+    def __init__(self, url: str, source: Iterable[list[ShardEntry]] | IndexCopy) -> None:
+        """Check and keep the entries of the split at `url`. Raises UserError unless every one is safe to read.
+
+        `source` has the entries in batches, or is a valid copy of an index that has been checked before.
+        """
         self._url = url
         self._layout_ids: dict[tuple[Any, ...], int] = {}
         self._shard_layouts = array("H")
@@ -130,8 +137,12 @@ class ShardIndex:
         self.largest_shard_bytes = 0  # when decompressed
         self.stored_bytes = 0
         self.is_compressed = False  # whether any shard is
-        for entries in batches:
-            self._extend(entries)
+        if isinstance(source, IndexCopy):
+            self._load(source)
+        else:
+            for entries in source:
+                self._extend(entries)
+            self._whole_checksum = self._checksums[-1].hexdigest()
 
         self._layouts = [Layout(*key) for key in self._layout_ids]
         self.shard_rows = np.frombuffer(self._rows, np.int64)
@@ -167,11 +178,50 @@ class ShardIndex:
 
     def checksum(self, num_shards: int) -> str:
         """Return the `IndexChecksum` of the first `num_shards` shards."""
-        nearest = bisect.bisect_right(self._checksums, num_shards, key=lambda checksum: checksum.num_shards) - 1
-        checksum = self._checksums[nearest].copy()
-        rest = [self[number] for number in range(checksum.num_shards, num_shards)]
-        checksum.update([(shard.rows, shard.raw.bytes, shard.raw.hashes) for shard in rest])
-        return checksum.hexdigest()
+        if num_shards == len(self):
+            return self._whole_checksum
+        # An index that was loaded from a copy has no running checksums, until they are first needed.
+        checksums = list(self._checksums)
+        while checksums[-1].num_shards + _CHECKSUM_BATCH_SIZE <= num_shards:
+            checksums.append(self._advance(checksums[-1], checksums[-1].num_shards + _CHECKSUM_BATCH_SIZE))
+        self._checksums = checksums
+        nearest = bisect.bisect_right(checksums, num_shards, key=lambda checksum: checksum.num_shards) - 1
+        return self._advance(checksums[nearest], num_shards).hexdigest()
+
+    def _advance(self, start: IndexChecksum, num_shards: int) -> IndexChecksum:
+        """Return the running checksum of the first `num_shards` shards, given that of fewer."""
+        checksum = start.copy()
+        shards = [self[number] for number in range(start.num_shards, num_shards)]
+        checksum.update([(shard.rows, shard.raw.bytes, shard.raw.hashes) for shard in shards])
+        return checksum
+
+    def save(self, copy: IndexCopy, index_checksum: str) -> None:
+        """Store a binary copy. `index_checksum` is that of the `index.json` that was parsed."""
+        summary = {
+            "layouts": self._layouts,
+            "largest_shard_bytes": self.largest_shard_bytes,
+            "stored_bytes": self.stored_bytes,
+            "is_compressed": self.is_compressed,
+            "whole_checksum": self._whole_checksum,
+        }
+        arrays = [self._shard_layouts, self._rows, self._has_checksum, self._file_offsets, self._files]
+        copy.write(index_checksum, summary, [memoryview(each) for each in arrays])
+
+    def _load(self, copy: IndexCopy) -> None:
+        summary = copy.summary
+        for layout_id, fields in enumerate(summary["layouts"]):
+            key = tuple(tuple(field) if isinstance(field, list) else field for field in fields)
+            self._layout_ids[key] = layout_id
+        self.largest_shard_bytes = summary["largest_shard_bytes"]
+        self.stored_bytes = summary["stored_bytes"]
+        self.is_compressed = summary["is_compressed"]
+        self._whole_checksum = summary["whole_checksum"]
+
+        shard_layouts, rows, has_checksum, file_offsets, self._files = copy.buffers
+        self._shard_layouts = array("H", shard_layouts)
+        self._rows = array("q", rows)
+        self._has_checksum = array("B", has_checksum)
+        self._file_offsets = array("q", file_offsets)
 
     def _extend(self, entries: list[ShardEntry]) -> None:
         if len(self) + len(entries) > MAX_SHARDS:
@@ -226,7 +276,21 @@ def read_index(store: Store) -> ShardIndex | None:
         if size > MAX_INDEX_BYTES:
             raise UserError(f"{url} has {size:,} bytes, and an index may have up to {MAX_INDEX_BYTES:,}.")
         file.seek(0)
-        return ShardIndex(store.url, parse_entries(file, url))
+        if size < MIN_CACHED_INDEX_BYTES:
+            return ShardIndex(store.url, parse_entries(file, url))
+        return _read_through_cache(store, file, size)
+
+
+def _read_through_cache(store: Store, file: BinaryIO, size: int) -> ShardIndex:
+    """Load the node's binary copy if it was made from exactly these bytes. Otherwise parse them, and store a copy."""
+    copy = IndexCopy(str(store.local_path() or store.url), size)
+    if copy.load_if_made_from(file):
+        return ShardIndex(store.url, copy)
+    file.seek(0)
+    reader = ChecksummedReader(file)
+    shards = ShardIndex(store.url, parse_entries(reader, f"{store.url}/{INDEX_FILE}"))
+    shards.save(copy, reader.checksum)
+    return shards
 
 
 def _check_columns(url: str, shard: ShardEntry) -> None:

@@ -4,9 +4,11 @@ The index of a million shards has 330 MB, and would take several gigabytes as on
 """
 
 import codecs
+import itertools
+import json
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, BinaryIO, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 import msgspec
 
@@ -21,6 +23,12 @@ _UP_TO_LAST_ENTRY = re.compile(rb"(.*\})\s*+,\s*+(?=\{)", re.DOTALL)
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _Name = Annotated[str, msgspec.Meta(max_length=1_024)]
+
+
+class Readable(Protocol):
+    """What the parser needs of an open file."""
+
+    def read(self, size: int, /) -> bytes: ...
 
 
 class FileEntry(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -54,16 +62,17 @@ class _Document(msgspec.Struct):
     version: Any = None
 
 
-def parse_entries(file: BinaryIO, url: str) -> Iterator[list[ShardEntry]]:
+def parse_entries(file: Readable, url: str) -> Iterator[list[ShardEntry]]:
     """Yield the entries of the index at `url` in batches. It is valid only if the iteration ends without an error.
 
     The text is cut where `}, {` suggests that an entry ends. Such a guess is safe, because the piece before a wrong
     cut is not valid JSON. It is then parsed again with more text.
     """
     head = b""  # the text up to the first entry, once it is found
-    text = file.read(_CHUNK_BYTES)
+    chunks = _utf8_chunks(file, url)
+    text = next(chunks, b"")
     num_parsed = 0
-    while chunk := file.read(_CHUNK_BYTES):
+    for chunk in chunks:
         if not head and (head := _find_head(text)):
             text = text[len(head) :]
         match = _UP_TO_LAST_ENTRY.match(text) if head else None
@@ -85,6 +94,21 @@ def parse_entries(file: BinaryIO, url: str) -> Iterator[list[ShardEntry]]:
     if document.version != 2 or not document.shards:
         raise _not_an_index(url)
     yield document.shards
+
+
+def _utf8_chunks(file: Readable, url: str) -> Iterator[bytes]:
+    """Yield the file's text in pieces. Like `json.loads`, this also reads UTF-16 and UTF-32."""
+    first_chunk = file.read(_CHUNK_BYTES)
+    chunks = itertools.chain([first_chunk], iter(lambda: file.read(_CHUNK_BYTES), b""))
+    encoding = json.detect_encoding(first_chunk)
+    if encoding.startswith("utf-8"):
+        yield from chunks
+        return
+    try:
+        for text in codecs.iterdecode(chunks, encoding):
+            yield text.encode()
+    except UnicodeError:
+        raise Corrupt(f"{url} is damaged: it starts as {encoding.upper()} text, and does not go on as such.") from None
 
 
 def _find_head(text: bytes) -> bytes:

@@ -243,3 +243,62 @@ def test_foreign_data_that_allows_only_get_object_is_read_with_a_warning(tmp_pat
     train, val = open_dataset(url)
     assert train.fingerprint == local.fingerprint and val is None
     assert "val/index.json is missing or may not be read" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_an_index_in_any_encoding_of_json_is_read(encoding):
+    entries = [entry(f"東京-{number}") for number in range(9)]
+    text = json.dumps({"shards": entries, "version": 2}, ensure_ascii=False).encode(encoding)
+    assert as_dicts(parse(text, chunk_bytes=101)) == entries
+    with pytest.raises(Corrupt, match="is damaged"):
+        parse(text[:-1])
+
+
+@pytest.fixture
+def cached_index(tmp_path, monkeypatch):
+    """Writes an index that counts as large, reads it, and also returns whether it was parsed."""
+    monkeypatch.setattr(index, "MIN_CACHED_INDEX_BYTES", 0)
+    monkeypatch.setattr(index, "_CHECKSUM_BATCH_SIZE", 2)
+    store = open_store(tmp_path / "data")
+
+    def read(entries):
+        store.write("index.json", index_text(entries))
+        with mock.patch.object(index, "parse_entries", wraps=index.parse_entries) as parser:
+            return index.read_index(store), parser.called
+
+    return read
+
+
+def test_a_large_index_is_parsed_once_and_its_copy_says_the_same(cached_index):
+    zipped = {"compression": "zstd", "zip_data": {"basename": "z", "bytes": 5, "hashes": {}}}
+    entries = [entry(f"s{rows}", rows, {"xxh64": "ab"}) for rows in range(6)] + [entry(**zipped)]
+    parsed, was_parsed = cached_index(entries)
+    loaded, was_parsed_again = cached_index(entries)
+    assert was_parsed and not was_parsed_again
+    assert list(loaded) == list(parsed) and as_dicts(loaded) == entries
+    for name in ("rows", "largest_shard_bytes", "stored_bytes", "is_compressed", "has_checksum", "shard_rows"):
+        assert np.array_equal(getattr(loaded, name), getattr(parsed, name)), name
+    for count in (5, 7, 0, 3, 6):
+        assert loaded.checksum(count) == release_1_fingerprint(entries[:count])
+
+
+def test_the_copy_of_an_index_never_hides_a_change(cached_index):
+    cached_index([entry("ab/c")])
+    assert cached_index([entry("ab/d")])[0][0].raw.basename == "ab/d"
+    with pytest.raises(UserError, match="outside its folder"):
+        cached_index([entry("../d")])
+
+
+def test_a_damaged_copy_of_an_index_is_made_again_and_none_is_needed(cached_index, tmp_path):
+    entries = [entry()]
+    cached_index(entries)
+    (path,) = (tmp_path / "cache/indexes").iterdir()
+    intact = path.read_bytes()
+    for place in range(0, len(intact), 7):
+        for damaged in (intact[:place], intact[:place] + bytes([intact[place] ^ 1]) + intact[place + 1 :]):
+            path.write_bytes(damaged)
+            shards, was_parsed = cached_index(entries)
+            assert was_parsed and as_dicts(shards) == entries and path.read_bytes() == intact
+    shutil.rmtree(path.parent)
+    path.parent.write_text("in the way of the folder")
+    assert as_dicts(cached_index(entries)[0]) == entries
