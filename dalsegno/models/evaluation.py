@@ -140,13 +140,7 @@ def _open_sources(config: DataConfig, seq_len: int, model: LoadedModel) -> Sourc
 
 def _choose_seq_len(source: Source, seq_len: int | None, max_seq_len: int) -> int:
     """Return `seq_len`, or by default the stored length up to `max_seq_len`. A longer one joins stored rows."""
-    stored_len = source.row_length
-    seq_len = seq_len or min(stored_len, max_seq_len)
-    if seq_len < stored_len and stored_len % seq_len != 0 and not source.config.random_window:
-        raise UserError(
-            f"{source.split.store.url} has sequences of {stored_len} tokens, which do not split into sequences of "
-            f"{seq_len}. Give a --seq-len that divides {stored_len}, or prepare the data with --seq-len {seq_len}."
-        )
+    seq_len = seq_len or min(source.row_length, max_seq_len)
     source.check_length(seq_len)
     return seq_len
 

@@ -15,7 +15,7 @@ from llm.config.data import DataConfig
 from llm.data.dataset import open_dataset
 from llm.data.tokenizer import load_tokenizer
 from llm.errors import RunError, UserError
-from llm.model.build import check_sublayers
+from llm.model.build import check_document_masking, check_sublayers, mixer_classes
 from llm.model.causality import check_causality
 from llm.parallel.tensor import check_tensor_parallel
 from llm.schedule import Stage, StepSize
@@ -45,6 +45,7 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
     first_estimator = estimators[schedule.stages[0].batch_shape]
     net = first_estimator.net
     check_sublayers(config.model, net.head_spec.causal, config.data.document_masking)
+    _check_packed_examples(config)
     check_causality(config.model, config.longest_seq_len, net.head_spec)
     _, dp_shard = config.parallelism.degrees(cluster.count, cluster.per_node)
     check_tensor_parallel(net, config.parallelism.tensor_degree, dp_shard)
@@ -82,6 +83,28 @@ def plan(config: RunConfig, cluster: Cluster, mfu: float) -> dict[str, Any]:
         "suggestion": suggest_parallelism(config, list(estimators.values()), cluster),
         **table,
     }
+
+
+def _check_packed_examples(config: RunConfig) -> None:
+    """Refuse, as training does, packed examples for a mixer that cannot keep them apart.
+
+    Raw files are judged by their settings, and data that cannot be reached is taken to be fine.
+    """
+    classes = mixer_classes(config.model)
+    if all(mixer_class.supports_document_masking for mixer_class in classes.values()):
+        return
+    for name, source in config.data.named_sources.items():
+        try:
+            dataset = open_dataset(source.path)
+        except RunError:
+            continue
+        if dataset is None:
+            is_packed = (source.prepare or config.data.prepare).pack
+        else:
+            is_packed = (dataset.train.description or {}).get("packed_examples", False)
+        if is_packed:
+            cause = f"The source {name} has several examples in a row"
+            check_document_masking(classes, cause, remedy="Prepare it without --pack")
 
 
 def _plan_stage(

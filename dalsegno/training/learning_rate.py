@@ -36,20 +36,26 @@ def resumed_curve(config: RunConfig, schedule: Schedule, state: dict[str, Any], 
 
     planned = planned_curve(config, schedule)
     inherited = dataclasses.replace(planned, cooldown=Cooldown(*record["cooldown"]) if record["cooldown"] else None)
-    if not is_branch:
-        return inherited
-    if config.optimizer.lr != stored_config.optimizer.lr:
+    if is_branch and config.optimizer.lr != stored_config.optimizer.lr:
         return planned  # the user has chosen the rate
     reached = record["multiplier"]
     if math.isclose(inherited.at(step), reached, rel_tol=1e-12):
+        return inherited
+    if not is_branch:
+        _warn_of_jump(step, reached, inherited)
         return inherited
 
     scheduler = config.scheduler
     only_trains_longer = scheduler == stored_config.scheduler and planned.total > record["total_steps"]
     if scheduler.name == "constant" or step < planned.warmup or reached <= scheduler.alpha_f or only_trains_longer:
-        log.warning(
-            f"After step {step} the learning rate jumps from {reached:.3g} to {planned.at(step):.3g} of its peak."
-        )
+        _warn_of_jump(step, reached, planned)
         return planned
     log.info(f"The learning rate decays from {reached:.3g} of its peak, where load_path has left it at step {step}.")
     return dataclasses.replace(planned, cooldown=Cooldown(step, reached))
+
+
+def _warn_of_jump(step: int, reached: float, curve: LearningRateCurve) -> None:
+    if step < curve.total:
+        log.warning(
+            f"After step {step} the learning rate jumps from {reached:.3g} to {curve.at(step):.3g} of its peak."
+        )

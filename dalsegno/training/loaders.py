@@ -35,8 +35,9 @@ class Datasets(NamedTuple):
     def joined_examples(self, stages: Sequence[Stage]) -> list[str]:
         """The names of those whose rows some stage joins with a boundary, across which no token may see."""
         joined = [name for stage in stages for name in stage.mixture if self.train[name].joins_examples(stage.seq_len)]
-        longest = max(stage.seq_len for stage in stages)
-        joined += [name for name, source in self.validation.items() if source.joins_examples(longest)]
+        for name, source in self.validation.items():
+            if any(source.joins_examples(stage.seq_len) for stage in stages):
+                joined.append(name)
         return list(dict.fromkeys(joined))
 
 
@@ -131,6 +132,7 @@ def open_datasets(config: DataConfig, sources: Sources, stages: Sequence[Stage],
     for stage in stages:
         for name in stage.mixture:
             train[name].check_length(stage.seq_len, stage.name if len(stages) > 1 else None)
+    _warn_of_duplicates(config, train, stages)
     shortest = min(stage.seq_len for stage in stages)
     for name, source in validation.items():
         if source.cuts_examples(shortest):
@@ -139,6 +141,20 @@ def open_datasets(config: DataConfig, sources: Sources, stages: Sequence[Stage],
                 "max_seq_len is less, so its loss then is not that of whole examples."
             )
     return Datasets(train, validation, reader)
+
+
+def _warn_of_duplicates(config: DataConfig, sources: dict[str, Source], stages: Sequence[Stage]) -> None:
+    """Warn if the run reads the same data under two names. Raw files count even if prepared at two lengths."""
+    first_names: dict[str, str] = {}  # by path and by fingerprint
+    for name in dict.fromkeys(name for stage in stages for name in stage.mixture):
+        source = config.named_sources[name]
+        keys = (f"{source.path} {source.prepare or config.prepare}", sources[name].fingerprint)
+        earlier_names = {first_names.setdefault(key, name) for key in keys} - {name}
+        if earlier_names:
+            log.warning(
+                f"The sources {min(earlier_names)} and {name} are the same data. Each has its own cursor, so "
+                f"{name} reads the other's rows again. To read each row once, give both weights to one name."
+            )
 
 
 def build_loaders(

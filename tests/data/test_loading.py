@@ -54,11 +54,12 @@ def seen(new_run, tmp_path, *settings):
     return [[ids for _, ids in batch] for _, batch in sorted(rows.by_step().items())]
 
 
-def test_longer_rows_are_split_with_nothing_lost_and_other_lengths_are_refused(new_run, dataset, tmp_path):
+def test_longer_rows_are_split_with_nothing_lost_at_any_length(new_run, dataset, tmp_path):
     batches = seen(new_run, tmp_path, "max_seq_len=8", "data.shuffle=false")
     stored = [token for row in stored_rows(dataset / "train") for token in row]
     assert np.ravel(batches).tolist() == stored[: 6 * 12 * 8]
-    assert "rows of 16 tokens, and max_seq_len is 12" in new_run("max_seq_len=12").train(code=2).output
+    batches = seen(new_run, tmp_path, "max_seq_len=5", "data.shuffle=false")
+    assert np.ravel(batches).tolist() == stored[: 6 * 12 * 5]
 
 
 def test_one_seeded_window_serves_a_batch(new_run, tmp_path):

@@ -196,3 +196,11 @@ def test_token_ranges_behave_like_lists(ours, others, stretches):
     starts, ends = ([min(pair[side], len(addresses)) for pair in stretches] for side in (0, 1))
     expected = [each for start, end in stretches for each in addresses[start:end]]
     assert listed(make(ours).take(starts, ends)) == expected
+
+
+@pytest.mark.parametrize("seq_len", [2, 3, 4, 5, 8, 9])
+def test_a_source_says_beforehand_whether_its_sequences_have_boundaries(seq_len):
+    source = made_up_source([12], target_mask_left=0)
+    length = source.addresses_per_sequence(seq_len)
+    samples = [source.read([(index * length, (index + 1) * length)], seq_len) for index in range(4)]
+    assert source.joins_examples(seq_len) == any(sample.boundaries is not None for sample in samples)

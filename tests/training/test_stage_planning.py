@@ -2,6 +2,7 @@
 
 import re
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from llm.config.base import Conflicts
 from llm.errors import UserError
 from llm.parallel.ranks import Ranks
 from llm.schedule import StepSize
-from tests.harness import BASE
+from tests.harness import BASE, prepare
 
 SOURCES = {"a": {"path": "a", "weight": 7}, "b": {"path": "b", "weight": 3}}
 
@@ -170,6 +171,32 @@ def test_the_learning_rate_of_a_branch_from_step_4_of_a_linear_decay_in_10(keys,
     branch = config_of(**parent | keys)
     curve = resumed_curve(branch, schedule_of(branch), state, is_branch=True)
     assert [curve.at(step) for step in (4, 5, 6)] == pytest.approx(multipliers)
+
+
+@pytest.mark.parametrize(("step", "jump"), [(4, None), (10, "After step 10 the learning rate jumps from 0 to 1 ")])
+def test_a_resume_warns_if_an_edit_makes_the_learning_rate_jump(step, jump):
+    scheduler = {"name": "wsd", "t_warmup": "1ba", "t_decay": "2ba", "alpha_f": 0}
+    state = state_of(config_of(scheduler=scheduler, max_duration="10ba"), step)
+    longer = config_of(scheduler=scheduler, max_duration="20ba")
+    with mock.patch("dalsegno.training.learning_rate.log") as log:
+        resumed_curve(longer, schedule_of(longer), state, is_branch=False)
+    assert jump in log.warning.call_args.args[0] if jump else not log.warning.called
+
+
+def test_plan_refuses_packed_examples_for_a_mixer_that_cannot_keep_them_apart(tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a", "response": "b"}\n' * 9)
+    prepare([tmp_path / "in.jsonl"], tmp_path / "packed", pack=True)
+    prepare([tmp_path / "in.jsonl"], tmp_path / "padded")
+    model = BASE["model"] | {"vocab_size": 257, "mixers": ["spectral", "attention"], "spectral": {"num_filters": 4}}
+
+    def plan_on(name, pack):
+        config = config_of(model=model, data={"path": str(tmp_path / name), "prepare": {"pack": pack}})
+        return plan(config, describe_cluster("H100", 1, 8, None, None), 0.4)
+
+    assert plan_on("padded", pack=True)["fits"] and plan_on("in.jsonl", pack=False)["fits"]
+    for name, pack in [("packed", False), ("in.jsonl", True)]:
+        with pytest.raises(UserError, match="The source main has several examples in a row: the mixer spectral"):
+            plan_on(name, pack)
 
 
 def microbatch_sizes(microbatch, room_for, start_step=0):

@@ -262,3 +262,11 @@ def test_a_start_that_reads_rows_again_says_so(new_run, staged):
     run = new_run(f"load_path={staged.folder}", "load_weights_only=true").train()
     assert re.search(r"Warning: .*main.* again", run.output)
     assert "The run is longer than its data: main is seen" in run.output
+
+
+def test_the_same_data_under_another_name_is_not_read_again_in_silence(new_run, reference, dataset):
+    stages = "stages=[{name: old, duration: 6ba, weights: {main: 1}}, {name: new, weights: {web: 1}}]"
+    branch = new_run(f"load_path={reference().folder}", "max_duration=7ba")
+    assert "is now called web" in branch.train(f"data={{sources: {{web: {{path: {dataset}}}}}}}", code=2).output
+    branch.train(f"data={{sources: {{main: {{path: {dataset}}}, web: {{path: {dataset}/train}}}}}}", stages)
+    assert "Warning: The sources main and web are the same data" in branch.output

@@ -55,7 +55,13 @@ def changed_sources(state: State, sources: Mapping[str, Source]) -> list[str]:
     for trained in trained_sources(state):
         subject = f"the source {trained.name}, trained on from step {trained.first_step},"
         if trained.name not in sources:
-            problem = f"{subject} is missing. Keep it in data.sources under that name, with weight 0 if it is done with"
+            new_names = [name for name, source in sources.items() if trained.num_rows_in(source) is not None]
+            if new_names:
+                problem = f"{subject} is now called {new_names[0]}. Its cursor goes by name, so call it {trained.name}"
+            else:
+                problem = (
+                    f"{subject} is missing. Keep it in data.sources under that name, with weight 0 if it is done with"
+                )
             if trained.name == "main":
                 problem += " (a lone data.path is called main)"
             problems.append(problem)

@@ -82,28 +82,24 @@ class Source:
         return min(self.num_tokens, self.num_sequences(seq_len) * seq_len)
 
     def joins_examples(self, seq_len: int) -> bool:
-        """Whether a sequence holds several rows that must not see one another."""
-        return self._rows_stand_alone and seq_len >= 2 * self.row_length
+        """Whether a sequence may hold several rows, or pieces of them, that must not see one another."""
+        length = self.addresses_per_sequence(seq_len)
+        return self._rows_stand_alone and self.row_length % length != 0
 
     def cuts_examples(self, seq_len: int) -> bool:
         return self.holds_examples and seq_len < self.row_length
 
     def check_length(self, seq_len: int, stage_name: str | None = None) -> None:
-        """Refuse to cut examples. Without a stage, also refuse a length that does not cut the rows evenly.
-
-        That length is probably a mistake: a run with just one can have its data prepared to fit.
-        """
+        """Refuse a length that would cut examples. Text serves any length."""
         is_version_1 = (self.split.description or {}).get("version", 1) == 1
-        if self.config.random_window and (is_version_1 or not self.holds_examples):
+        if not self.cuts_examples(seq_len) or (self.config.random_window and is_version_1):
             return
-        is_uneven = seq_len < self.row_length and self.row_length % seq_len != 0
         where = "" if stage_name is None else f" in the stage {stage_name}"
-        problem = f"{self.split.store.url} has rows of {self.row_length} tokens, and max_seq_len is {seq_len}{where}."
-        advice = f"Prepare it with --seq-len {seq_len}, or set max_seq_len={self.row_length}."
-        if self.cuts_examples(seq_len):
-            raise UserError(f"{problem} They hold examples, which are never cut. {advice}")
-        if is_uneven and stage_name is None:
-            raise UserError(f"{problem} They cannot be cut into equal pieces. {advice}")
+        raise UserError(
+            f"{self.split.store.url} has rows of {self.row_length} tokens, and max_seq_len is {seq_len}{where}. "
+            "They hold examples, which are never cut. "
+            f"Prepare it with --seq-len {seq_len}, or set max_seq_len={self.row_length}."
+        )
 
     def pieces(self, spans: Sequence[Span]) -> Iterator[RowPiece]:
         """Divide a sequence's addresses by the rows that they lie in."""
