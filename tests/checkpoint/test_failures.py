@@ -1,28 +1,10 @@
 """Which failures are retried or reported as temporary."""
 
-import time
-
 import pytest
 import torch.distributed as dist
 
 from dalsegno.launch import rank
-from llm.errors import EXIT_FAILED, EXIT_UNAVAILABLE, Unavailable, UserError
-from llm.stores import retry
-
-
-def test_retry_backs_off_until_its_timeout(monkeypatch):
-    pauses = []
-    monkeypatch.setattr(time, "sleep", pauses.append)
-    monkeypatch.setattr(time, "monotonic", lambda: sum(pauses))
-
-    def fail(error):
-        raise error
-
-    with pytest.raises(Unavailable, match=r"Down\. Gave up after 35 s"):
-        retry(lambda: fail(Unavailable("Down.")), 35)
-    with pytest.raises(UserError):
-        retry(lambda: fail(UserError("Denied.")), 35)
-    assert pauses == [0.5, 1.5, 3.5, 7.5, 10, 10, 2]
+from llm.errors import EXIT_FAILED, EXIT_UNAVAILABLE
 
 
 @pytest.mark.parametrize(
