@@ -35,22 +35,46 @@ def inherit_architecture(config: RawConfig) -> RawConfig:
 
 
 def inherits_original_seq_len(config: RawConfig) -> bool:
-    """Whether the config has a `load_path`, and a RoPE scaling that leaves its original length to it."""
-    model = config.get("model")
-    scaling = model.get("rope_scaling") if isinstance(model, dict) else None
-    if not config.get("load_path") or not isinstance(scaling, dict):
+    """Whether the config has a `load_path`, and starts with a RoPE scaling that leaves its original length to it."""
+    if not config.get("load_path"):
         return False
-    return scaling.get("name") in ("llama3", "yarn") and scaling.get("original_max_seq_len") is None
+    scaling = _banded_scaling(config.get("model")) or _banded_scaling(_first_stage(config))
+    return scaling is not None and scaling.get("original_max_seq_len") is None
 
 
 def inherit_original_seq_len(config: RawConfig, description: ModelDescription | None = None) -> RawConfig:
-    """Return the config with the stored model's length before any scaling as its RoPE scaling's original length."""
+    """Return the config with the stored model's length before any scaling as its RoPE scaling's original length.
+
+    That scaling is the one in `model`, which passes the length on to the stages, or else that of the first stage.
+    """
     if not inherits_original_seq_len(config):
         return config
     description = description or _starting_model(config)
     length = description.model.original_seq_len or description.max_seq_len
-    scaling = config["model"]["rope_scaling"] | {"original_max_seq_len": length}
-    return config | {"model": config["model"] | {"rope_scaling": scaling}}
+    if _banded_scaling(config.get("model")):
+        return config | {"model": _with_original_seq_len(config["model"], length)}
+
+    state = _training_state(config)
+    if state is not None:  # the description is then of the settings from before the first stage
+        trained_scaling = _banded_scaling(_first_stage(state["config"])) or {}
+        length = trained_scaling.get("original_max_seq_len") or length
+    first_stage, *later_stages = config["stages"]
+    return config | {"stages": [_with_original_seq_len(first_stage, length), *later_stages]}
+
+
+def _first_stage(config: RawConfig) -> Any:
+    stages = config.get("stages")
+    return stages[0] if isinstance(stages, list) and stages else None
+
+
+def _banded_scaling(section: Any) -> RawConfig | None:
+    """The `rope_scaling` of `model` or of a stage, if it is of a kind that has an original length."""
+    scaling = section.get("rope_scaling") if isinstance(section, dict) else None
+    return scaling if isinstance(scaling, dict) and scaling.get("name") in ("llama3", "yarn") else None
+
+
+def _with_original_seq_len(section: RawConfig, length: int) -> RawConfig:
+    return section | {"rope_scaling": section["rope_scaling"] | {"original_max_seq_len": length}}
 
 
 def _starting_model(config: RawConfig) -> ModelDescription:
@@ -58,17 +82,32 @@ def _starting_model(config: RawConfig) -> ModelDescription:
 
     A run that goes on from a checkpoint takes the settings from before its first stage, since `stages` follow on them.
     """
-    from dalsegno.config.run import RunConfig
-    from llm.locate import read_starting_model, read_training_state  # slow to import, and seldom needed
+    from llm.locate import read_starting_model  # slow to import, and seldom needed
 
-    save_folder = config.get("save_folder", f"runs/{config['run_name']}")
-    store_timeout = seconds(config.get("store_timeout", RunConfig.model_fields["store_timeout"].default))
-    save_folder = str(save_folder) if save_folder else None
-    load_path = str(config["load_path"])
-    state = read_training_state(save_folder, None if config.get("load_weights_only") else load_path, store_timeout)
+    state = _training_state(config)
     if state is not None:
         return ModelDescription.from_run_config(state["config"])
-    return read_starting_model(save_folder, load_path, lambda stored: stored.description, store_timeout)
+    load_path = str(config["load_path"])
+    return read_starting_model(_save_folder(config), load_path, lambda stored: stored.description, _timeout(config))
+
+
+def _training_state(config: RawConfig) -> dict[str, Any] | None:
+    """The `state.json` of the checkpoint that the run goes on from, if there is one."""
+    from llm.locate import read_training_state
+
+    load_path = None if config.get("load_weights_only") else str(config["load_path"])
+    return read_training_state(_save_folder(config), load_path, _timeout(config))
+
+
+def _save_folder(config: RawConfig) -> str | None:
+    save_folder = config.get("save_folder", f"runs/{config['run_name']}")
+    return str(save_folder) if save_folder else None
+
+
+def _timeout(config: RawConfig) -> float:
+    from dalsegno.config.run import RunConfig
+
+    return seconds(config.get("store_timeout", RunConfig.model_fields["store_timeout"].default))
 
 
 def _refuse_inherited_code(config: RawConfig, merged: RawConfig) -> None:

@@ -270,3 +270,11 @@ def test_the_same_data_under_another_name_is_not_read_again_in_silence(new_run, 
     assert "is now called web" in branch.train(f"data={{sources: {{web: {{path: {dataset}}}}}}}", code=2).output
     branch.train(f"data={{sources: {{main: {{path: {dataset}}}, web: {{path: {dataset}/train}}}}}}", stages)
     assert "Warning: The sources main and web are the same data" in branch.output
+
+
+def test_a_first_stages_rope_scaling_starts_from_the_length_of_load_path_also_on_resume(new_run, reference):
+    stages = "stages=[{name: long, rope_scaling: {name: yarn, factor: 2}}]"
+    run = new_run(f"load_path={reference().folder}", "load_weights_only=true", "max_seq_len=32", stages)
+    run.train(hooks=stop_after(2), code=75)
+    assert load_model(run.location, "cpu").net.config.original_seq_len == 16
+    assert load_config(run.config, run.overrides).first_stage.rope_scaling.original_max_seq_len == 16
