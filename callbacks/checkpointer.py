@@ -52,6 +52,11 @@ class Checkpointer(Callback):
         self.saved: tuple[int, int | None] | None = None
         self._interval_started = time.monotonic()
         self._is_first_step = True
+        self._requested_step: int | None = None
+
+    def request_save(self, step: int) -> None:
+        """Make `step`, which is just ending, due. The periodic saves stay where they are. Call on all ranks."""
+        self._requested_step = step
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         if state.timestamp >= state.max_duration:
@@ -66,7 +71,8 @@ class Checkpointer(Callback):
         is_periodic = self._count_if_periodic(state, time_is_up=self._time_is_up())
         is_best = self._record_if_best(state)
         is_boundary = int(state.timestamp.batch) in self.boundaries
-        if not (is_periodic or is_best or is_boundary):
+        is_requested = int(state.timestamp.batch) == self._requested_step
+        if not (is_periodic or is_best or is_boundary or is_requested):
             return False
         finish_queued_work()  # or the optimizer step would be timed as part of the save
         started = time.perf_counter()

@@ -23,12 +23,23 @@ class StopCoordinator(Callback):
 
     `reasons` maps the name of each reason to a function that says whether it applies on this rank; the first that
     applies on any rank is reported. `on_step` is called after each step: from then on, a stop has progress to save.
+
+    The same collective carries a request to save. If `wants_save` is true on any rank after a step, all call `on_save`.
     """
 
-    def __init__(self, ranks: Ranks, reasons: dict[str, Callable[[], bool]], on_step: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        ranks: Ranks,
+        reasons: dict[str, Callable[[], bool]],
+        on_step: Callable[[], None],
+        wants_save: Callable[[], bool],
+        on_save: Callable[[], None],
+    ) -> None:
         self.ranks = ranks
         self.reasons = reasons
         self.on_step = on_step
+        self.wants_save = wants_save
+        self.on_save = on_save
 
     def batch_end(self, state: State, logger: Logger) -> None:
         self.on_step()
@@ -36,13 +47,16 @@ class StopCoordinator(Callback):
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         # Composer's last event of a step, after any validation. After the last step, the run finishes instead.
         if state.timestamp < state.max_duration:
-            self._stop_if_any_rank_must()
+            self._vote(self.wants_save())
 
     def eval_batch_end(self, state: State, logger: Logger) -> None:
-        self._stop_if_any_rank_must()
+        self._vote(wants_save=False)  # a save waits for the validation's end
 
-    def _stop_if_any_rank_must(self) -> None:
+    def _vote(self, wants_save: bool) -> None:
         local_votes = [applies() for applies in self.reasons.values()]
-        for reason, num_ranks in zip(self.reasons, self.ranks.sum(local_votes), strict=True):
+        *stop_votes, save_votes = self.ranks.sum([*local_votes, wants_save])
+        for reason, num_ranks in zip(self.reasons, stop_votes, strict=True):
             if num_ranks > 0:
                 raise TrainingStopped(reason)
+        if save_votes > 0:
+            self.on_save()

@@ -7,12 +7,13 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 
 import torch.distributed as dist
 from composer import Callback, Event, Logger, State
 
 from llm.compat.torch import default_store
-from llm.errors import EXIT_UNAVAILABLE
+from llm.errors import EXIT_UNAVAILABLE, Unavailable
 
 _POLL_SECONDS = 0.25
 _REPLY_SECONDS = 3.0  # for the other ranks to say where they are
@@ -35,6 +36,7 @@ class Watchdog(Callback):
         self.step_timeout = step_timeout
         self.startup_timeout = startup_timeout
         self.stage_boundaries: list[int] = []  # set once the schedule is known
+        self.on_timeout: Callable[[Unavailable], None] | None = None  # called just before the process ends
         self._stopped = threading.Event()
         self.relax()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -86,6 +88,8 @@ class Watchdog(Callback):
         if thread.is_alive():
             report.append("Rank 0 does not answer.")
         print("\n".join(report), file=sys.__stderr__, flush=True)
+        if self.on_timeout is not None:
+            self.on_timeout(Unavailable("\n".join(report)))
         os._exit(EXIT_UNAVAILABLE)
 
 

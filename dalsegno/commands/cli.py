@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from dalsegno import __version__, messages
-from dalsegno.commands import batch, data, doctor, models, report, training
+from dalsegno.commands import batch, data, doctor, models, remote, report, training
 from llm.errors import RunError
 from llm.stores.credentials import redact
 
@@ -16,6 +16,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 # In the order in which --help lists them.
 app.command()(training.train)
+app.command()(remote.status)
+app.command()(remote.save)
+app.command()(remote.stop)
 app.command()(training.plan)
 app.command()(data.prepare)
 app.command()(data.merge)

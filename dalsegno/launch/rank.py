@@ -60,7 +60,8 @@ def run_and_exit(work: Callable[[], int], stop: StopRequest | None = None, notes
     stop = stop or StopRequest()
     try:
         code = work()
-        is_final = stop.requested_at is None  # after a signal, only the launcher knows whether to go on
+        # After a signal, only the launcher knows whether to go on.
+        is_final = stop.is_final or stop.requested_at is None
     except (RunError, OSError) as error:
         code = messages.report_error(error)
         # A bare OSError may pass, as when a network file system stalls.

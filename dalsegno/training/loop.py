@@ -18,6 +18,7 @@ from dalsegno.training.setup import Setup, build_setup
 from dalsegno.training.shutdown import complete_finished_run, finish_outputs
 from dalsegno.training.signals import StopRequest, job_start_time
 from dalsegno.training.startup import start_attempt
+from dalsegno.training.status_reporter import StatusReporter
 from dalsegno.training.summary import log_summary
 from llm.checkpoint.records import Rollback
 from llm.config.base import seconds
@@ -29,6 +30,8 @@ log = logging.getLogger("dalsegno")
 SIGNAL = "a signal"
 TIME_LIMIT = "time_limit"
 SAVE_FAILED = "a failed save"
+REQUEST = "request"
+_STOPPED_BY = {SIGNAL: "signal", TIME_LIMIT: "time_limit", REQUEST: "request"}  # as the status record names them
 
 
 def train(config: RunConfig, stop: StopRequest, make_callbacks: Callable[[], Sequence[Callback]] = tuple) -> int:
@@ -38,7 +41,9 @@ def train(config: RunConfig, stop: StopRequest, make_callbacks: Callable[[], Seq
     each attempt; by default there are none.
     """
     watchdog = Watchdog(seconds(config.step_timeout), seconds(config.startup_timeout))
-    with contextlib.ExitStack() as cleanup:
+    reporter = StatusReporter(stop)
+    watchdog.on_timeout = reporter.fail
+    with contextlib.ExitStack() as cleanup, reporter.reporting_failure():
         cleanup.callback(watchdog.stop)
         setup = build_setup(config)
         watchdog.stage_boundaries = setup.schedule.boundaries
@@ -47,10 +52,10 @@ def train(config: RunConfig, stop: StopRequest, make_callbacks: Callable[[], Seq
         if not location:
             location = ranks.on_rank_zero(lambda: cleanup.enter_context(tempfile.TemporaryDirectory()))
 
-        outcome = _run_attempt(setup, location, stop, watchdog, make_callbacks(), follows=None)
+        outcome = _run_attempt(setup, location, stop, watchdog, reporter, make_callbacks(), follows=None)
         while isinstance(outcome, Rollback):
             free_closed_attempts()
-            outcome = _run_attempt(setup, location, stop, watchdog, make_callbacks(), follows=outcome.attempt)
+            outcome = _run_attempt(setup, location, stop, watchdog, reporter, make_callbacks(), follows=outcome.attempt)
         ranks.all_gather(None)  # a barrier: the first rank to exit starts the launcher's countdown to killing the rest
         return outcome
 
@@ -60,6 +65,7 @@ def _run_attempt(
     location: str,
     stop: StopRequest,
     watchdog: Watchdog,
+    reporter: StatusReporter,
     callbacks: Sequence[Callback],
     follows: int | None,
 ) -> int | Rollback:
@@ -74,16 +80,28 @@ def _run_attempt(
     def end_startup() -> None:
         stop.in_startup = False
 
-    attempt: Attempt  # assigned below, before any of these conditions is called
+    def save_this_step() -> None:
+        assert attempt.checkpointer is not None
+        attempt.checkpointer.request_save(attempt.step)
+        reporter.note_save(attempt.step)
+
+    attempt: Attempt  # assigned below, before any of these functions is called
     stop_conditions = {
         SAVE_FAILED: lambda: attempt.saver.error is not None,
+        REQUEST: lambda: reporter.is_asked_to("stop"),
         SIGNAL: lambda: stop.requested_at is not None,
         TIME_LIMIT: lambda: time.time() >= deadline,
     }
-    stop_coordinator = StopCoordinator(setup.parallel_dims.ranks, stop_conditions, end_startup)
-    attempt = start_attempt(setup, location, [*callbacks, watchdog, stop_coordinator], follows=follows)
+    stop_coordinator = StopCoordinator(
+        setup.parallel_dims.ranks, stop_conditions, end_startup, lambda: reporter.is_asked_to("save"), save_this_step
+    )
+    callbacks = [*callbacks, watchdog, stop_coordinator]
+    if setup.parallel_dims.ranks.rank == 0:
+        callbacks.append(reporter.tracker)
+    attempt = start_attempt(setup, location, callbacks, follows=follows)
 
-    with contextlib.closing(attempt):
+    # A failure is reported before the folder's lock is released, or the job would look lost in between.
+    with contextlib.closing(attempt), reporter.reporting_failure():
         if attempt.has_nothing_to_do:
             attempt.saver.finish(attempt.folder.store_timeout)
             complete_finished_run(attempt)
@@ -92,6 +110,7 @@ def _run_attempt(
             )
             return 0
 
+        reporter.begin(attempt)
         if follows is None:
             log_summary(attempt.setup, attempt.model.net, attempt.trainer.state.optimizers[0])
         stop_reason = None
@@ -99,27 +118,25 @@ def _run_attempt(
             attempt.fit()
         except Diverged as divergence:
             watchdog.relax()
-            return _record_rollback(attempt, divergence, stop)
+            rollback = _record_rollback(attempt, divergence, stop)
+            reporter.roll_back()
+            return rollback
         except TrainingStopped as stopped:
             stop_reason = stopped.reason
         end_startup()
         watchdog.relax()  # the last save may take longer than a step
-        return _save_and_finish(attempt, stop_reason, stop)
+        exit_code = _save_and_finish(attempt, stop_reason, stop, reporter)
+        stop.is_final = stop_reason == REQUEST
+        reporter.end(None if stop_reason is None else _STOPPED_BY[stop_reason])
+        return exit_code
 
 
-def _save_and_finish(attempt: Attempt, stop_reason: str | None, stop: StopRequest) -> int:
+def _save_and_finish(attempt: Attempt, stop_reason: str | None, stop: StopRequest, reporter: StatusReporter) -> int:
     """Store the last checkpoint and the report, and return the exit code. `stop_reason` is None at the run's end."""
-    if stop_reason == SIGNAL:
-        # The request may have gone to one rank only. The checkpoint needs them all, so all keep its deadline.
-        stop.request(min(attempt.folder.ranks.all_gather(stop.grace_left())))
-    if stop_reason != SAVE_FAILED:
-        attempt.save_last()
-    upload_timeout = attempt.folder.store_timeout
-    grace_left = math.inf
-    if stop_reason == SIGNAL:
-        upload_timeout = min(upload_timeout, stop.time_left())
-        grace_left = stop.grace_left()
-    outage = attempt.saver.finish(upload_timeout, grace_left)
+    with reporter.last_save(attempt.step):
+        outage = _store_last_checkpoint(attempt, stop_reason, stop)
+    if outage is None:
+        reporter.flush()  # for the report, which reads the status records
     metrics_failure = finish_outputs(attempt, stop, store_is_up=outage is None)
 
     if outage is not None:
@@ -141,6 +158,22 @@ def _save_and_finish(attempt: Attempt, stop_reason: str | None, stop: StopReques
     ending = ", which is saved. Run the same command to go on." if save_folder else "."
     log.info(f"Stopped by {stop_reason} after step {attempt.step}{ending}")
     return EXIT_STOPPED
+
+
+def _store_last_checkpoint(attempt: Attempt, stop_reason: str | None, stop: StopRequest) -> RunError | None:
+    """Save, and wait for the uploads. Returns the store's error if some checkpoints could not be uploaded."""
+    has_deadline = False
+    if stop_reason in (SIGNAL, REQUEST):
+        # A signal may have gone to one rank only. The checkpoint needs them all, so all keep its deadline.
+        grace_left = min(attempt.folder.ranks.all_gather(stop.grace_left()))
+        has_deadline = grace_left < math.inf
+        if has_deadline:
+            stop.request(grace_left)
+    if stop_reason != SAVE_FAILED:
+        attempt.save_last()
+    if has_deadline:
+        return attempt.saver.finish(min(attempt.folder.store_timeout, stop.time_left()), stop.grace_left())
+    return attempt.saver.finish(attempt.folder.store_timeout)
 
 
 def _record_rollback(attempt: Attempt, divergence: Diverged, stop: StopRequest) -> Rollback:

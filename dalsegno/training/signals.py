@@ -31,6 +31,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.requested_at: float | None = None  # by time.monotonic()
         self.in_startup = True  # until the first step has finished
+        self.is_final = False  # whether the job has stopped for `dalsegno stop`, so that no restart may follow
         self._grace = float(os.environ.get(GRACE_VARIABLE, _DEFAULT_GRACE))
         self._deadline = math.inf
 

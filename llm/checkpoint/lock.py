@@ -9,6 +9,7 @@ from pathlib import Path
 from llm.errors import UserError
 
 LOCK_FILE = ".lock"
+_held_here: set[Path] = set()  # the folders that this process has locked
 
 
 class FolderLock:
@@ -29,6 +30,7 @@ class FolderLock:
         while True:
             try:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _held_here.add(self.folder.resolve())
                 return True
             except OSError as error:
                 held_by_another = error.errno in (errno.EACCES, errno.EAGAIN)
@@ -45,3 +47,21 @@ class FolderLock:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
+            _held_here.discard(self.folder.resolve())
+
+
+def is_locked(folder: Path) -> bool | None:
+    """Whether any process holds the folder's lock, or None if that cannot be told. The lock is not taken."""
+    if folder.resolve() in _held_here:
+        return True  # closing a second descriptor of the file would release the lock
+    try:
+        descriptor = os.open(folder / LOCK_FILE, os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        os.lockf(descriptor, os.F_TEST, 0)
+    except OSError as error:
+        return True if error.errno in (errno.EACCES, errno.EAGAIN) else None
+    finally:
+        os.close(descriptor)
+    return False

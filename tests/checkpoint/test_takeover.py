@@ -8,6 +8,7 @@ import pytest
 from llm.checkpoint.folder import RunFolder, Superseded
 from llm.checkpoint.manifest import CheckpointId, Manifest
 from llm.checkpoint.records import Rollback, read_rollbacks
+from llm.checkpoint.status import status_key
 from llm.parallel.ranks import Ranks
 from llm.stores import open_store
 from tests.harness import ADAM, assert_identical
@@ -15,7 +16,8 @@ from tests.hooks import At, crash, stop_after, wait_for_file
 
 
 def contents(store):
-    return {key: store.read(key) for key in store.list()}
+    """All files but the first attempt's status record, which it may rewrite at any time."""
+    return {key: store.read(key) for key in store.list() if key != status_key(1)}
 
 
 def pause_at(step, path):
@@ -36,7 +38,8 @@ def test_launches_that_are_refused_or_finished_write_nothing_and_the_running_job
     assert "already finished" in run.train("max_duration=2ba", "scheduler.t_warmup=1ba").output
     # The last moment of start-up, in code that no list of checks could know.
     assert run.start(hooks=[At(1, crash, "after_load")]).codes() == [1]
-    assert [line for line in gate.requests if not line.startswith(("GET", "HEAD"))] == []
+    changes = [line for line in gate.requests if not line.startswith(("GET", "HEAD"))]
+    assert [line for line in changes if status_key(1) not in line] == []
     assert contents(run.store) == before
 
     (tmp_path / "go").touch()
