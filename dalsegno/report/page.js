@@ -83,6 +83,7 @@ function summarySection() {
     "Tokens/s, median": metric("throughput/tokens_per_sec", formatInteger),
     "MFU, median": metric("throughput/mfu", formatPercent),
     Time: (run) => formatDuration(sum(Object.values(run.time))),
+    Goodput: metric("goodput", formatPercent),
     Restarts: (run) => countMarks(run, "restart"),
     Skips: metric("skips", formatInteger),
     "Rollbacks": (run) => countMarks(run, "rollback"),
@@ -234,19 +235,33 @@ const ACTIVITIES = [
   "forward", "data_wait", "backward", "communication", "optimizer", "validation", "checkpoint", "other",
 ];
 
+// The parts of the time for which a run held machines, also in the order of their colours.
+const HELD_PARTS = ["kept_steps", "lost_steps", "startups", "saves", "validation", "other"];
+
 function timeBreakdown(run) {
-  const total = sum(Object.values(run.time));
+  const { seconds, unrecorded } = run.held;
+  const without = unrecorded ? `, without the attempts that did not record their time (${unrecorded})` : "";
+  const bars = [
+    ...timeBar(`The whole run${without}`, seconds, HELD_PARTS),
+    ...timeBar("The steps that were kept, with their validations and saves", run.time, ACTIVITIES),
+  ];
+  return bars.length ? [...runHeading(run), ...bars] : [];
+}
+
+/** A caption, a bar and its legend for seconds by activity. An activity's place in `order` chooses its colour. */
+function timeBar(caption, times, order) {
+  const total = sum(Object.values(times));
   if (!total) return [];
   const bar = html("div", { class: "bar" });
   const legend = html("div", { class: "legend" });
-  for (const [activity, seconds] of Object.entries(run.time)) {
-    const color = paletteColor(Math.max(ACTIVITIES.indexOf(activity), 0));
+  for (const [activity, seconds] of Object.entries(times)) {
+    const color = paletteColor(Math.max(order.indexOf(activity), 0));
     const percent = (100 * seconds) / total;
     const text = `${activity.replace("_", " ")} ${formatDuration(seconds)} (${Number(percent.toFixed(1))}%)`;
     bar.append(html("span", { title: text, style: { background: color, flexGrow: percent } }));
     legend.append(html("span", {}, swatch(color), text));
   }
-  return [...runHeading(run), bar, legend];
+  return [html("p", { class: "muted" }, caption), bar, legend];
 }
 
 // ---- Expert load

@@ -10,12 +10,14 @@ import yaml
 
 from dalsegno.config.limits import read_stored_config
 from dalsegno.report import downsample
+from dalsegno.report.goodput import goodput
 from dalsegno.report.marks import run_marks
 from dalsegno.report.metrics import Metrics, read_metric_chunks, read_metrics
 from dalsegno.report.stages import read_stage_table
+from dalsegno.report.status import check_is_run, read_history
 from llm.checkpoint.metric_history import METRICS_FILE, newest_history
-from llm.checkpoint.records import RUN_FILE, RUN_VERSION, read_rollbacks
-from llm.errors import UserError, check_version
+from llm.checkpoint.records import read_rollbacks
+from llm.errors import UserError
 from llm.stores import Store
 from llm.stores.credentials import redact
 from llm.text import decode_text
@@ -30,10 +32,7 @@ def describe_run(store: Store, metrics_path: Path | None = None) -> dict[str, An
 
     A job that reports on itself passes `metrics_path`, its own copy of the whole metrics.jsonl.
     """
-    run_record = store.read_json(RUN_FILE)
-    if not isinstance(run_record, dict):
-        raise UserError(f"There is no run at {store.url}. Give a run's save_folder, which contains {RUN_FILE}.")
-    check_version(f"The run folder {store.url}", run_record.get("version"), RUN_VERSION)
+    check_is_run(store)
     rollbacks = read_rollbacks(store)
     settings = _read_settings(store)
     if metrics_path is None:
@@ -62,6 +61,10 @@ def describe_run(store: Store, metrics_path: Path | None = None) -> dict[str, An
         if key != "tokens":
             run["curves"][redact(key)] = downsample.curve(metric)
     run["time"] = metrics.time.breakdown()
+    history = read_history(store)
+    run["held"] = {"seconds": history.time_spent(), "unrecorded": history.num_unrecorded}
+    if (share := goodput(run["held"]["seconds"])) is not None:
+        run["summary"]["goodput"] = share
     run["experts"] = []
     for layer, loads in sorted(metrics.expert_loads.items()):
         run["experts"].append({"block": layer, **downsample.heatmap(loads)})

@@ -34,6 +34,10 @@ class RunHistory:
     def checkpoint_step(self) -> int:
         return 0 if self.checkpoint is None else self.checkpoint.step
 
+    @property
+    def num_unrecorded(self) -> int:
+        return len(self.start_steps) - len(self.records)
+
     def time_spent(self) -> dict[str, float]:
         is_training = self.newest is not None and self.newest.is_alive and self.newest.record.ending is None
         return time_spent(self.records, self.start_steps, None if is_training else self.checkpoint_step)
@@ -185,7 +189,6 @@ def _describe_gaps(history: RunHistory) -> list[str]:
     gaps = []
     if history.newest is None:
         gaps.append("The newest attempt kept no status record, so it is not known how, or whether, it has ended.")
-    num_unrecorded = len(history.start_steps) - len(history.records)
-    if num_unrecorded > 0:
-        gaps.append(f"Goodput leaves out the attempts that did not record their time: {num_unrecorded}.")
+    if history.num_unrecorded > 0:
+        gaps.append(f"Goodput leaves out the attempts that did not record their time: {history.num_unrecorded}.")
     return gaps

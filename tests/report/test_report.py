@@ -97,7 +97,8 @@ def test_the_report_of_a_preempted_run_draws(run, visit):
     assert page.locator("#events td:nth-child(2)").all_inner_texts() == ["3", "5", "6"]
     commands = [f"dalsegno batch {run.location} --step {ending}" for ending in ("3 --attempt 1", "5")]
     assert page.locator("#events code").all_inner_texts() == commands and page.locator("#stages").is_hidden()
-    assert "data wait" in page.inner_text("#time")
+    assert "data wait" in page.inner_text("#time") and "lost steps" in page.inner_text("#time")
+    assert row["Goodput"].endswith("%")
 
     pixels = "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]"
     assert len(set(page.locator("canvas").first.evaluate(pixels))) > 10 and page.locator("canvas").count() == 2

@@ -13,6 +13,7 @@ import pytest
 from callbacks.stop_coordinator import StopCoordinator
 from dalsegno.commands.asking import ask
 from dalsegno.launch.notes import NOTES_VARIABLE, read_note
+from dalsegno.report.runs import describe_run
 from dalsegno.report.status import run_status
 from dalsegno.training.signals import START_TIME_VARIABLE
 from llm.checkpoint.requests import RequestInbox, request_key, send_request
@@ -130,6 +131,7 @@ def test_the_time_of_a_run_that_is_killed_and_then_fails(new_run):
     held = sum(record.updated - record.job_started for record in read_status_records(run.store))
     assert status["goodput"] == pytest.approx(seconds["kept_steps"] / held)
     assert min(seconds.values()) > 0
+    assert describe_run(run.store)["held"] == {"seconds": seconds, "unrecorded": 0}
 
     program = "import sys; from dalsegno.commands.cli import main; sys.modules['torch'] = None; main()"
     output = subprocess.check_output([sys.executable, "-c", program, "status", run.location, "--json"], cwd=ROOT)
