@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from benchmarks import audit
 from benchmarks.chaos_faults import FAULTS, Fault
-from benchmarks.chaos_job import DECAY_STEPS, FORKS, PRELOADED, SAVE_INTERVAL, Job, require
+from benchmarks.chaos_job import DECAY_STEPS, FORKS, PRELOADED, SAVE_INTERVAL, Job, is_file_of, require
 from benchmarks.common import argument_parser, log_progress
 from benchmarks.gate import Gate
 from benchmarks.servers import s3_server
@@ -146,8 +146,8 @@ def _require_same_result(job: Job, unbroken: Job, steps: int) -> None:
 
     keys = job.stored_keys("checkpoints/")
     kept = audit.intact(job.read(keys))
-    leftovers = [key for key in keys if not any(f"/step-{step}/" in key and f".a{a}." in key for a, step in kept)]
-    require(len(kept) <= 3 and not leftovers, f"more than three checkpoints are left: {kept}, and {leftovers}")
+    leftovers = [key for key in keys if not any(is_file_of(key, checkpoint) for checkpoint in kept)]
+    require(len(kept) <= 3 and not leftovers, f"too much is left in checkpoints/: {kept}, and {leftovers}")
 
 
 def _summarize(results: list[HitResult]) -> dict[str, Any]:

@@ -88,7 +88,7 @@ class Outage(Fault):
     """The store drops every connection, from before a save until the relaunch waits for it."""
 
     name = "outage"
-    launch_options: ClassVar = {"grace": 11}  # which leaves a stop a second to try its upload
+    launch_options: ClassVar[dict[str, Any]] = {"grace": 11}  # which leaves a stop a second to try its upload
     blocks_uploads = True
 
     def while_training(self) -> None:
@@ -143,7 +143,7 @@ class ExpiredCredentials(Fault):
     """The job's credentials expire before their stated time. It must get new ones, and go on committing."""
 
     name = "expired_credentials"
-    launch_options: ClassVar = {"expiring_credentials": True}
+    launch_options: ClassVar[dict[str, Any]] = {"expiring_credentials": True}
 
     def while_training(self) -> None:
         num_refused = self.gate.expired_requests
@@ -161,7 +161,9 @@ class FullDisk(Fault):
     def while_training(self) -> None:
         launch = self.job.current
         limit = self.rng.randrange(8_000, 16_000)  # bytes; the rank's log stays below this
-        resource.prlimit(self.rng.choice(launch.processes).pid, resource.RLIMIT_FSIZE, (limit, limit))
+        pid = self.rng.choice(launch.processes).pid
+        assert pid is not None
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (limit, limit))
         # If it is metrics.jsonl that fails, rank 0 ends alone, and the other rank reports a lost peer.
         codes = launch.exit_codes()
         launch.require(codes - {EXIT_UNAVAILABLE} == {EXIT_FAILED}, f"a full disk gave exit codes {codes}")

@@ -12,6 +12,7 @@ import re
 import signal
 import time
 from collections.abc import Callable, Sequence
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,10 @@ def require(condition: object, failure: str) -> None:
         raise SystemExit(f"FAILED: {failure}")
 
 
+def is_file_of(key: str, checkpoint: audit.CheckpointId) -> bool:
+    return f"/step-{checkpoint.step}/" in key and f".a{checkpoint.attempt}." in key
+
+
 def _run_rank(*arguments: Any) -> None:
     from benchmarks import chaos_rank  # only the ranks need torch
 
@@ -65,8 +70,8 @@ class Launch:
         self.first_step = FORKS.RawValue("q", 0)  # the first step that this launch finished, or 0
         self.last_step = FORKS.RawValue("q", 0)
         self.is_evaluating = FORKS.RawValue("b", False)
-        self.processes = []
-        self._logs = []
+        self.processes: list[BaseProcess] = []
+        self._logs: list[Path] = []
         for variables in LaunchConfig(num_ranks).environments():
             log = Path(f"{log_prefix}-{variables['RANK']}.log")
             progress = (self.first_step, self.last_step, self.is_evaluating)
@@ -212,8 +217,9 @@ class Job:
         """Return the files of the newest intact checkpoint in S3."""
         keys = self.stored_keys("checkpoints/")
         manifests = filter(None, map(_MANIFEST_KEY.fullmatch, keys))
-        for attempt, step in sorted(((int(match["attempt"]), int(match["step"])) for match in manifests), reverse=True):
-            files = self.read([key for key in keys if f"/step-{step}/" in key and f".a{attempt}." in key])
+        checkpoints = [audit.CheckpointId(int(match["attempt"]), int(match["step"])) for match in manifests]
+        for checkpoint in sorted(checkpoints, reverse=True):
+            files = self.read([key for key in keys if is_file_of(key, checkpoint)])
             if audit.intact(files):
                 return files
         return {}

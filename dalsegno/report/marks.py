@@ -1,14 +1,17 @@
 """The events that the report marks on its charts, each with the command that shows its batch, if it has one."""
 
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dalsegno.report.metrics import Metrics
-from llm.checkpoint.records import Rollback, read_records, record_numbers
+from llm.checkpoint.records import Rollback, record_key, record_numbers
 from llm.stores import Store
 from llm.stores.credentials import redact
 
 Mark = dict[str, Any]  # an event's `kind`, `step` and `text`, and perhaps a `command`
+
+_PARALLEL_READS = 16
 
 
 def run_marks(store: Store, rollbacks: list[Rollback], metrics: Metrics, stages: list[dict[str, Any]]) -> list[Mark]:
@@ -37,9 +40,12 @@ def _command(store: Store, step: int, attempt: int | None = None) -> str:
 
 def _rollback_and_restart_marks(store: Store, rollbacks: list[Rollback], last_step: int) -> list[Mark]:
     """Every attempt but the first follows either a rollback or a restart."""
+    numbers = record_numbers(store, "attempts")
+    with ThreadPoolExecutor(_PARALLEL_READS) as pool:  # a preemptible run may have hundreds
+        records = list(pool.map(store.read_json, [record_key("attempts", number) for number in numbers]))
     attempts = {}
-    for number, record in zip(record_numbers(store, "attempts"), read_records(store, "attempts"), strict=False):
-        if "start_step" in record:  # otherwise it died during start-up
+    for number, record in zip(numbers, records, strict=True):
+        if record and "start_step" in record:  # otherwise it ended during start-up
             attempts[number] = record
 
     marks = []
