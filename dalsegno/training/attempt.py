@@ -31,6 +31,7 @@ class Attempt:
     saver: Saver
     checkpointer: Checkpointer | None  # None without a save_folder
     metric_log: MetricLog | None  # on rank 0
+    launch_files: dict[str, bytes]  # config.yaml and the like, which are stored once the folder is claimed
 
     @property
     def step(self) -> int:

@@ -81,7 +81,7 @@ def start_attempt(
         raise
 
     try:
-        folder.record_start(attempt.step, _launch_files(attempt.setup))
+        folder.record_start(attempt.step, attempt.launch_files)
         folder.ranks.on_every_rank(attempt.start_loggers)
     except BaseException:
         attempt.close()
@@ -199,7 +199,10 @@ def _build_attempt(
         progress.restore(start.state, trainer.state)
     if checkpointer is not None and start.saved:
         checkpointer.saved = (start.step, status.validated_step)
-    return Attempt(setup, folder, start, train_state.model, trainer, status, saver, checkpointer, metric_log)
+    launch_files = _launch_files(setup)
+    return Attempt(
+        setup, folder, start, train_state.model, trainer, status, saver, checkpointer, metric_log, launch_files
+    )
 
 
 def _build_trainer(
