@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from dalsegno import messages
-from dalsegno.commands.options import AsJson, Config, NodeRank, Overrides, default_nproc
+from dalsegno.commands.options import AsJson, Config, Overrides, default_nproc
 from dalsegno.commands.printing import show
 from llm.errors import UserError
 
@@ -22,14 +22,16 @@ def train(
         float, Option(min=1, help="Seconds that the ranks have to save after a stop signal, before they are killed.")
     ] = 300,
     nodes: Annotated[
-        str,
+        str | None,
         Option(
             metavar="N|MIN:MAX",
             help="The number of nodes in the job. Run the command on each. With MIN:MAX, the job goes on with the "
-            "nodes that are there, and takes in those that arrive.",
+            "nodes that are there, and takes in those that arrive. By default, the scheduler's number, or 1.",
         ),
-    ] = "1",
-    node_rank: NodeRank = 0,
+    ] = None,
+    node_rank: Annotated[
+        int | None, Option(min=0, help="This node's index, from 0. By default, the scheduler's, or 0.")
+    ] = None,
     master_addr: Annotated[str | None, Option(envvar="MASTER_ADDR", help="The address of node 0.")] = None,
     master_port: Annotated[int | None, Option(envvar="MASTER_PORT", help="A free port on node 0.")] = None,
     max_restarts: Annotated[
@@ -43,24 +45,34 @@ def train(
 
     Exit code 75 means that the run was stopped, as by a preemption. Run the same command again to resume it.
 
+    Under srun or Kubeflow Trainer, the nodes, ranks and address come from the scheduler: see docs/schedulers.md.
+
     Every config key is in docs/config-reference.md, which `python -m dalsegno.config.reference` also prints.
     """
     from dalsegno.config.errors import conflicts_as_user_error
     from dalsegno.config.load import load_config
     from dalsegno.launch.launcher import LaunchConfig, launch
+    from dalsegno.launch.schedulers import NodeOptions, complete_options, slurm_task, task_is_a_rank
+    from dalsegno.launch.srun import become_rank
     from dalsegno.launch.supervisor import Supervision, supervise
     from llm.config.base import seconds
 
     overrides = overrides or []
-    min_nodes, max_nodes = _parse_nodes(nodes)
+    given = NodeOptions(nodes, node_rank, nproc, master_addr, master_port)
+    task = slurm_task()
+    if task is not None and task_is_a_rank(task, given, max_restarts):
+        become_rank([config, *overrides], task.rank_environment(master_addr, master_port), grace)
+
+    options = complete_options(given, task)
+    min_nodes, max_nodes = _parse_nodes("1" if options.nodes is None else options.nodes)
     messages.configure_logging(quiet=True)  # rank 0 loads the config again, and prints its warnings then
     run_config = load_config(config, overrides)
-    nproc = nproc or default_nproc(run_config.device)
+    nproc = options.nproc or default_nproc(run_config.device)
     with conflicts_as_user_error():
         for num_nodes in range(min_nodes, max_nodes + 1):
             run_config.check_ranks(num_nodes * nproc, nproc)
 
-    launch_config = LaunchConfig(nproc, max_nodes, node_rank, master_addr, master_port)
+    launch_config = LaunchConfig(nproc, max_nodes, options.node_rank or 0, options.address, options.port)
     if max_restarts == 0 and min_nodes == max_nodes:
         raise typer.Exit(launch([config, *overrides], launch_config, grace))
     if run_config.save_folder is None:

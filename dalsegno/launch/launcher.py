@@ -23,6 +23,7 @@ from dalsegno.training.signals import GRACE_VARIABLE, STOP_SIGNALS
 from llm.errors import EXIT_STOPPED, EXIT_UNAVAILABLE, UserError
 
 RANK_MODULE = "dalsegno.launch.rank"
+DEFAULT_GRACE = 300.0  # seconds
 _WAIT_AFTER_FAILURE = 8.0  # seconds for the other ranks to report and exit by themselves
 _WAIT_AFTER_LOSS = 1.0  # the same, where the cause is known and they have nothing to add
 _POLL_INTERVAL = 0.05  # seconds

@@ -13,6 +13,7 @@ from dalsegno import messages
 from dalsegno.launch import torchrun
 from dalsegno.launch.notes import NOTES_VARIABLE, NoteWriter
 from dalsegno.launch.spot import listen_for_notice
+from dalsegno.launch.srun import join_srun_job
 from dalsegno.training.signals import StopRequest
 from llm.errors import EXIT_FAILED, EXIT_REFUSED, EXIT_UNAVAILABLE, RunError, Unavailable
 from llm.stores.credentials import redact
@@ -33,6 +34,10 @@ def main(arguments: Sequence[str] | None = None, callbacks: Callable[[], Sequenc
     if "-h" in arguments or "--help" in arguments:
         print(USAGE)
         sys.exit(0)
+    try:
+        join_srun_job(arguments)
+    except (RunError, OSError) as error:
+        sys.exit(messages.report_error(error))
     stop = StopRequest()
     stop.listen()
     messages.configure_logging("stdout", quiet=_global_rank() > 0)

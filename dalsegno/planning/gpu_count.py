@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 
+GPU_INDEX_VARIABLE = "DALSEGNO_GPU_INDEX"  # the rank's GPU among those it sees, where that is not LOCAL_RANK
+
 
 def visible_gpus() -> int:
     """Count this node's GPUs without importing torch, which takes seconds."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from dalsegno.config.run import SELECTIVE_BREAKS, RunConfig
-from dalsegno.planning.gpu_count import visible_gpus
+from dalsegno.planning.gpu_count import GPU_INDEX_VARIABLE, visible_gpus
 from dalsegno.planning.host_memory import host_memory
 from llm.data.prepare.pipeline import usable_cores
 from llm.errors import UserError
@@ -76,7 +76,7 @@ def pick_device(setting: str = "auto") -> torch.device:
         if visible_gpus():
             log.warning("Torch cannot use this machine's GPU, so the CPU is used. `dalsegno doctor` names the cure.")
         return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", 0))
+    index = int(os.environ.get(GPU_INDEX_VARIABLE) or os.environ.get("LOCAL_RANK", 0))
     count = torch.cuda.device_count()
     if index >= count:
         raise UserError(f"This rank needs GPU {index}, and torch sees {count}. Start fewer ranks, or set device=cpu.")

@@ -148,7 +148,7 @@ def build_composer_trainer(
         eval_dataloader=evaluators or None,
         max_duration=f"{total_steps}ba",
         device_train_microbatch_size=microbatch_size,
-        device=InPlaceGPU() if is_gpu else InPlaceCPU(),
+        device=InPlaceGPU(torch.cuda.current_device()) if is_gpu else InPlaceCPU(),
         precision=composer_precision,
         algorithms=all_algorithms,
         ddp_sync_strategy="single_auto_sync",
