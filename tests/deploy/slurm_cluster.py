@@ -17,7 +17,7 @@ from tests.deploy.tools import DEPLOY, ROOT, run, server, tool, wait_until
 
 HOST = socket.gethostname().partition(".")[0]
 NODES = (HOST, f"{HOST}-second")  # ranks connect to the first node's name, so that one must resolve
-# The nodes claim the CPUs and GPUs that the shipped script asks for. Empty files stand in for the GPUs' devices.
+# The nodes claim the CPUs and GPUs that the shipped script asks for. Links to /dev/null stand in for the GPUs' devices.
 CONFIG = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -143,7 +143,7 @@ def slurm_cluster():
         (folder / "slurm.conf").write_text(config)
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-7] Flags=nvidia_gpu_env\n")
         for index in range(8):
-            (folder / f"gpu{index}").touch()
+            (folder / f"gpu{index}").symlink_to(os.devnull)
         environment = {
             "SLURM_CONF": str(folder / "slurm.conf"),
             "PATH": f"{root}/bin:{root}/sbin:{Path(sys.executable).parent}:{os.environ['PATH']}",

@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 PACKAGES = ("dalsegno", "callbacks", "llm", "benchmarks", "tests")
-FOLDERS = "|".join([*PACKAGES, "docs", "examples", "yamls", r"\.ci"])
+FOLDERS = "|".join([*PACKAGES, "deploy", "docs", "examples", "yamls", r"\.ci"])
 CODE_BLOCK = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\(([^)\s]+)\)")
 SOURCE_PATH = re.compile(rf"(?<![\w/.-])(?:{FOLDERS})/[\w./*-]*")
