@@ -151,4 +151,7 @@ def test_a_job_that_is_superseded_during_an_upload_leaves_the_newer_jobs_files(n
     older.expect(1)
     assert "Attempt 2 has taken over" in older.output
     assert list(run.metrics("lr")) == [1, 2, 3, 4, 5, 6]
-    assert contents(run.store) == newer_files
+    files = contents(run.store)
+    # A report that is made again has other timings.
+    assert b'"step":6,"skips"' in files.pop("report.html") and b'"step":6,"skips"' in newer_files.pop("report.html")
+    assert files == newer_files
