@@ -41,7 +41,7 @@ class Fault:
 
 
 class WipedDisk(Fault):
-    """The node is replaced. A job that stops in order leaves nothing on its disk, so this one is always killed."""
+    """The node is replaced. A job that stops in order leaves no upload waiting on its disk, so this one is always killed."""
 
     name = "wiped_disk"
     signals = (signal.SIGKILL,)
@@ -68,7 +68,8 @@ class CorruptCheckpoint(Fault):
         corrupt = self.rng.choice([_truncate, _overwrite_end])
         for data in job.read([key]).values():
             job.s3.put_object(Bucket=BUCKET, Key=f"{job.name}/{key}", Body=corrupt(data))
-        for path in job.cache.glob(f"runs/*/*/{key}"):
+        local_copy = f"runs/*/uploaded/step-{self.checkpoint.step}.a{self.checkpoint.attempt}/{name}"
+        for path in [*job.cache.glob(f"runs/*/*/{key}"), *job.cache.glob(local_copy)]:
             path.write_bytes(corrupt(path.read_bytes()))
 
     def after_resume(self) -> None:

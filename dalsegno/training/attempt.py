@@ -102,6 +102,8 @@ class Attempt:
     def release(self) -> None:
         """Stop the data loader's threads, and unlock the run folder."""
         self.setup.data.train.close()
+        if not self.has_steps_left:
+            self.folder.delete_local_copy()
         self.folder.release()
 
 

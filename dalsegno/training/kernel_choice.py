@@ -7,6 +7,7 @@ from typing import cast
 import torch
 
 from dalsegno.training.kernel_trials import KernelWorkload, race_attention, race_loss
+from dalsegno.training.race_memory import race_once
 from llm.errors import UserError
 from llm.kernels.choice import Kernels, LossKernel
 from llm.kernels.race import KernelResult
@@ -16,14 +17,17 @@ from llm.model.mixers.masks import can_use_flex, can_use_varlen
 log = logging.getLogger("dalsegno")
 
 
-def choose_kernels(workload: KernelWorkload) -> Kernels:
-    """The fastest correct kernels: one for each kind of attention layer, and one for the loss."""
+def choose_kernels(workload: KernelWorkload, save_folder: str | None = None) -> Kernels:
+    """The fastest correct kernels: one for each kind of attention layer, and one for the loss.
+
+    The run in `save_folder` holds each race only once on a node.
+    """
     attention = {}
     for kind in attention_windows(workload.model):
-        kernel = _choose_attention_kernel(workload, kind)
+        kernel = _choose_attention_kernel(workload, kind, save_folder)
         if kernel is not None:
             attention[kind] = kernel
-    loss = _choose_loss_kernel(workload)
+    loss = _choose_loss_kernel(workload, save_folder)
 
     device = workload.machine.device
     if device.type == "cuda":
@@ -33,22 +37,22 @@ def choose_kernels(workload: KernelWorkload) -> Kernels:
     return Kernels(attention, loss)
 
 
-def _choose_attention_kernel(workload: KernelWorkload, kind: str) -> str | None:
+def _choose_attention_kernel(workload: KernelWorkload, kind: str, save_folder: str | None) -> str | None:
     """With None, the choice is left to torch."""
     candidates = attention_candidates(workload, kind)
     if not candidates:
         return None
     if candidates == ["flex"] and workload.attention_kernel != "flex":
         return "flex"  # it has no rival, and a check would compile it twice
-    results = race_attention(workload, kind, candidates)
+    results = race_once(workload, save_folder, kind, candidates, lambda: race_attention(workload, kind, candidates))
     return _fastest_correct("attention_kernel", workload.attention_kernel, results, workload.deterministic)
 
 
-def _choose_loss_kernel(workload: KernelWorkload) -> LossKernel:
+def _choose_loss_kernel(workload: KernelWorkload, save_folder: str | None) -> LossKernel:
     candidates = loss_candidates(workload)
     if "triton" not in candidates:
         return candidates[0]
-    results = race_loss(workload, candidates)
+    results = race_once(workload, save_folder, "loss", candidates, lambda: race_loss(workload, candidates))
     fastest = _fastest_correct("loss_kernel", workload.loss_kernel, results, workload.deterministic)
     return cast(LossKernel, fastest or "eager")
 

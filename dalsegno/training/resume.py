@@ -14,7 +14,7 @@ from dalsegno.training.train_state import TrainState
 from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.manifest import Manifest
 from llm.checkpoint.metric_history import MetricHistory
-from llm.checkpoint.reader import Checkpoint, load_newest_intact
+from llm.checkpoint.reader import Checkpoint, FileOrigins, load_newest_intact
 from llm.checkpoint.state import load_averages
 from llm.checkpoint.stored import CheckpointModel, StoredModel
 from llm.checkpoint.streams import RecordedSkips, read_inherited_skips, read_skips
@@ -47,7 +47,7 @@ def check_launch(setup: Setup, folder: RunFolder) -> None:
         return
     if not setup.config.autoresume:
         raise UserError(f"{folder.store.url} has checkpoints, and autoresume is off. Choose another save_folder.")
-    newest = Checkpoint(folder.store, usable[0], folder.store_timeout)
+    newest = folder.checkpoint(usable[0])
     with contextlib.suppress(Corrupt):  # damage is reported when the checkpoint is loaded
         folder.ranks.on_rank_zero(lambda: check_resume(setup, newest))
 
@@ -90,7 +90,7 @@ def _usable_checkpoints(folder: RunFolder) -> list[Checkpoint]:
     for checkpoint_id in listing.unfinished:
         if not listing.usable or checkpoint_id > listing.usable[0]:
             log.info(f"Skipping the checkpoint of {checkpoint_id}: its save did not finish.")
-    return [Checkpoint(folder.store, checkpoint_id, folder.store_timeout) for checkpoint_id in listing.usable]
+    return [folder.checkpoint(checkpoint_id) for checkpoint_id in listing.usable]
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,8 @@ class _StateLoader:
         """Load the newest intact one of the run's own checkpoints."""
         checkpoint, metrics = load_newest_intact(checkpoints, self._load_training_state)
         log.info(f"Resuming from the checkpoint of {checkpoint.id}.")
+        if self.folder.remote:
+            _log_origins(self.folder.ranks.gather_to_rank_zero(checkpoint.origins))
         up_to_here = checkpoints[checkpoints.index(checkpoint) :]
         history = self.folder.ranks.on_rank_zero(lambda: _read_history(up_to_here))
         return StartingPoint(checkpoint.state, metrics, history, saved=True)
@@ -166,6 +168,19 @@ class _StateLoader:
         """Have downloads go to the staging folder, which the next launch deletes if this one is killed."""
         if self.folder.remote:
             checkpoint.download_folder = self.folder.disk.root
+
+
+def _log_origins(origins_by_rank: list[FileOrigins]) -> None:
+    """Say how much of a checkpoint came from the nodes' disks. A file counts once for each rank that read it."""
+    if not origins_by_rank:
+        return
+    for rank, origins in enumerate(origins_by_rank):
+        if origins.damaged_on_disk:
+            files = ", ".join(sorted(origins.damaged_on_disk))
+            log.warning(f"Rank {rank} could not use its local copy of {files}, and took the store's.")
+    disk_bytes = sum(sum(origins.disk.values()) for origins in origins_by_rank)
+    store_bytes = sum(sum(origins.store.values()) for origins in origins_by_rank)
+    log.info(f"Read {disk_bytes / 1e6:,.2f} MB of it from local disk, and {store_bytes / 1e6:,.2f} MB from the store.")
 
 
 def _read_history(checkpoints: list[Checkpoint]) -> list[Manifest]:

@@ -18,7 +18,7 @@ from dalsegno.training.learning_rate import planned_curve, resumed_curve
 from dalsegno.training.loaders import Data, build_loaders, open_datasets, open_sources, with_vocab_size
 from dalsegno.training.microbatch import MicrobatchSizer
 from dalsegno.training.stage_history import passed_stage_lengths
-from llm.compat.torch import raise_recompile_limit
+from llm.compat.torch import build_cpp_kernels_atomically, raise_recompile_limit
 from llm.config.base import seconds
 from llm.data.stream.source import measure_steps
 from llm.data.tokenizer import Tokenizer
@@ -114,6 +114,8 @@ class Setup:
 def build_setup(config: RunConfig) -> Setup:
     """Join the other ranks, open or prepare the data, and choose each stage's microbatch size and kernels."""
     machine = configure_machine(config)
+    if machine.compile:
+        build_cpp_kernels_atomically()
     if config.model.moe:
         # Called for its check, so that an unusable back end is refused before any data is touched.
         choose_backend(config.model, machine.device, machine.dtype, config.parallelism.expert_degree)
@@ -220,5 +222,5 @@ def _choose_kernels_by_stage(
             workload = KernelWorkload.from_config(config.for_stage(stage), machine, microbatch_size)
             if needs_mask:
                 workload = dataclasses.replace(workload, document_masking=True)
-            kernels_by_shape[shape] = choose_kernels(workload)
+            kernels_by_shape[shape] = choose_kernels(workload, config.save_folder)
     return tuple(kernels_by_shape[shape] for shape in shapes)

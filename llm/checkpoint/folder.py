@@ -17,10 +17,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from llm.checkpoint.local_copy import LocalCopy
 from llm.checkpoint.lock import LOCK_FILE, FolderLock
 from llm.checkpoint.manifest import CheckpointId, Manifest, group_by_checkpoint
 from llm.checkpoint.outputs import Outputs
-from llm.checkpoint.reader import CheckpointListing, list_checkpoints
+from llm.checkpoint.reader import Checkpoint, CheckpointListing, list_checkpoints
 from llm.checkpoint.records import (
     RUN_FILE,
     RUN_VERSION,
@@ -30,7 +31,7 @@ from llm.checkpoint.records import (
     record_key,
     record_numbers,
 )
-from llm.checkpoint.staging import UploadRecovery, staging_folder
+from llm.checkpoint.staging import UploadRecovery, staging_folder, staging_root
 from llm.checkpoint.superseded import copy_newest_config, copy_until_current, delete_late_checkpoints
 from llm.errors import RunError, UserError, check_version
 from llm.parallel.ranks import Ranks
@@ -82,6 +83,7 @@ class RunFolder:
         self._record = ranks.on_rank_zero(lambda: _new_attempt_record(ranks.world_size))
         disk_root = staging_folder(self.store, self._record["token"]) if self.remote else Path(self.store.url)
         self.disk = LocalStore(disk_root)
+        self._local_copy = LocalCopy(staging_root(self.store) / "uploaded")  # used if the store is remote
         self._claimed_attempt: int | None = None
         self._superseded = False
         self._lock: FolderLock | None = None
@@ -101,6 +103,14 @@ class RunFolder:
     def listing(self) -> CheckpointListing:
         """The checkpoints as of the last `read`. Involves no other rank."""
         return self._contents.listing
+
+    def checkpoint(self, checkpoint_id: CheckpointId) -> Checkpoint:
+        """One of the run's checkpoints, read from this node's disk as far as it is there. Involves no other rank."""
+        checkpoint = Checkpoint(self.store, checkpoint_id, self.store_timeout)
+        if self.remote:
+            checkpoint.local_copy = self._local_copy
+            checkpoint.download_folder = self.disk.root  # which the next launch deletes if this one is killed
+        return checkpoint
 
     def has_changed(self) -> bool:
         """Whether a checkpoint, a rollback or another attempt has come or gone since the last `read`."""
@@ -140,7 +150,13 @@ class RunFolder:
         """
         only_attempt = contents.attempt - 1 if self._claimed_attempt is None else None
         recovery = UploadRecovery(
-            self.store, self.disk.root, self.ranks, self.store_timeout, contents.run_id, contents.rollbacks
+            self.store,
+            self.disk.root,
+            self._local_copy,
+            self.ranks,
+            self.store_timeout,
+            contents.run_id,
+            contents.rollbacks,
         )
         return recovery.run(contents.listing, only_attempt)
 
@@ -284,6 +300,17 @@ class RunFolder:
         except Superseded:
             copy_until_current(self.store, repair)
             raise
+
+    def keep_local_copy(self, checkpoint_id: CheckpointId) -> None:
+        """Take an uploaded checkpoint out of the staging folder. Each node keeps the newest, for a resume."""
+        if self.ranks.local_rank == 0:
+            self._local_copy.keep(checkpoint_id, self.disk)
+        self.delete_from_disk(checkpoint_id)
+
+    def delete_local_copy(self) -> None:
+        """Free the nodes' disks once the run has finished. Involves no other rank."""
+        if self.remote and self.ranks.local_rank == 0:
+            self._local_copy.delete()
 
     def delete_from_disk(self, checkpoint_id: CheckpointId) -> None:
         """Delete a checkpoint's files from each node's disk, the manifest first."""

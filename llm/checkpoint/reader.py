@@ -4,12 +4,15 @@ import contextlib
 import functools
 import json
 import logging
+import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from llm.checkpoint.local_copy import LocalCopy
 from llm.checkpoint.manifest import CheckpointId, Manifest, group_by_checkpoint
 from llm.checkpoint.records import Rollback, read_rollbacks
 from llm.data.tokenizer import Tokenizer
@@ -19,6 +22,15 @@ from llm.stores.base import FileDigest, checksum, file_checksum
 
 T = TypeVar("T")
 log = logging.getLogger("dalsegno")
+
+
+@dataclass
+class FileOrigins:
+    """Where one rank got a checkpoint's files from."""
+
+    disk: dict[str, int] = field(default_factory=dict)  # the sizes of those from the node's local copy, by name
+    store: dict[str, int] = field(default_factory=dict)
+    damaged_on_disk: set[str] = field(default_factory=set)
 
 
 class Checkpoint:
@@ -36,6 +48,8 @@ class Checkpoint:
         self.store_timeout = store_timeout
         self.prefix = f"{id.folder}/" if prefix is None else prefix
         self.download_folder = cache_root()  # where remote files are kept while they are read
+        self.local_copy: LocalCopy | None = None  # is tried before the store
+        self.origins = FileOrigins()
 
     @functools.cached_property
     def manifest(self) -> Manifest:
@@ -65,8 +79,12 @@ class Checkpoint:
     def read(self, name: str) -> bytes:
         """The verified content of a small file, such as `state.json`."""
         file = self.id.file(name)
+        with self._from_local_copy(file) as path:
+            if path is not None:
+                return path.read_bytes()
         data = self._request(file, self.store.read)
         check_file(file, self._expected_digest(file), len(data), lambda: checksum(data))
+        self.origins.store[file] = len(data)
         return data
 
     def verify(self) -> None:
@@ -78,13 +96,42 @@ class Checkpoint:
     @contextlib.contextmanager
     def fetch(self, file: str) -> Iterator[Path]:
         """A verified local path to a file, valid until the context ends. `file` is its name as stored."""
+        with self._from_local_copy(file) as kept_path:
+            if kept_path is not None:
+                yield kept_path
+                return
         with contextlib.ExitStack() as stack:
             path = self._request(
                 file, lambda key: stack.enter_context(local_copy(self.store, key, self.download_folder))
             )
             size = self._request(file, lambda _: path.stat().st_size)  # a running job may have deleted it by now
             check_file(file, self._expected_digest(file), size, lambda: file_checksum(path))
+            self.origins.store[file] = size
             yield path
+
+    @contextlib.contextmanager
+    def _from_local_copy(self, file: str) -> Iterator[Path | None]:
+        """A verified path to the file on this node's disk, or None if it is not there intact."""
+        if self.local_copy is None:
+            yield None
+            return
+        expected = self._expected_digest(file)
+        with contextlib.ExitStack() as stack:
+            intact_path = None
+            try:
+                # Read through a link of our own, since a job that still runs on this node may delete the file.
+                self.download_folder.mkdir(parents=True, exist_ok=True)
+                link = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self.download_folder)), file)
+                os.link(self.local_copy.path(self.id, file), link)
+                size = link.stat().st_size
+                check_file(file, expected, size, lambda: file_checksum(link))
+                self.origins.disk[file] = size
+                intact_path = link
+            except FileNotFoundError:
+                pass  # another node wrote it, or this disk is new
+            except (OSError, Corrupt):
+                self.origins.damaged_on_disk.add(file)
+            yield intact_path
 
     def _request(self, file: str, request: Callable[[str], T]) -> T:
         """Call `request` with the file's key, retrying through an outage."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from llm.checkpoint.local_copy import LocalCopy
 from llm.checkpoint.lock import FolderLock
 from llm.checkpoint.manifest import CheckpointId, Manifest
 from llm.checkpoint.reader import Checkpoint, CheckpointListing, list_checkpoints
@@ -47,6 +48,7 @@ class UploadRecovery:
 
     store: Store
     own_folder: Path
+    local_copy: LocalCopy
     ranks: Ranks
     store_timeout: float
     run_id: str
@@ -66,9 +68,12 @@ class UploadRecovery:
             if only_attempt is None:
                 for checkpoint_id, file in missing.items():
                     log.warning(f"Skipping the checkpoint of {checkpoint_id}: no disk here has {file} intact.")
-            stored = {*listing.usable, *listing.rolled_back, *(manifest.id for manifest in complete)}
+            usable = [*listing.usable, *(manifest.id for manifest in complete)]
+            stored = {*usable, *listing.rolled_back}
             for folder in folders:
                 if only_attempt is None or stored.issuperset(self._checkpoints_in(folder)):
+                    if usable:
+                        self.local_copy.keep(max(usable), LocalStore(folder))
                     shutil.rmtree(folder, ignore_errors=True)
         return bool(complete)
 

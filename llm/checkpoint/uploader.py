@@ -206,7 +206,7 @@ class Uploader:
             [files_uploaded] = self.ranks.sum([self.progress.files_uploaded - files_before])
             self._note_failure(error, made_progress=files_uploaded > 0)
             return
-        self.folder.delete_from_disk(manifest.id)
+        self.folder.keep_local_copy(manifest.id)
         if self.outage is not None:
             log.info(f"The store is back, and has the checkpoint of step {manifest.step}.")
         self.outage = None

@@ -1,9 +1,11 @@
 """Patches to torch, and wrappers around its private names. This file imports only torch, so any module may use it."""
 
+import copy
 import importlib
 import inspect
 import os
 import sys
+import uuid
 from datetime import timedelta
 from typing import Any
 
@@ -55,6 +57,31 @@ def keep_compile_cache() -> None:
         return
     if getattr(config.post_grad_custom_post_pass, "__module__", "").startswith("torchao"):
         config.post_grad_custom_post_pass = None
+
+
+def build_cpp_kernels_atomically() -> None:
+    """Have the C++ compiler write each kernel under another name, and rename it once it is complete.
+
+    Inductor takes any file at a kernel's path for finished. One that a kill cut short would fail every later launch.
+    Triton's cache already renames its files.
+    """
+    builder_class: Any = importlib.import_module("torch._inductor.cpp_builder").CppBuilder
+    build_in_place = builder_class.build
+    if build_in_place.__module__ == __name__:
+        return
+
+    def build(self: Any) -> None:
+        target = self.get_target_file_path()
+        command = self.get_command_line()
+        if target not in command:
+            return build_in_place(self)
+        partial = f"{target}.{uuid.uuid4().hex[:8]}.partial"
+        redirected = copy.copy(self)
+        redirected.get_command_line = lambda: command.replace(target, partial)
+        build_in_place(redirected)
+        os.replace(partial, target)
+
+    builder_class.build = build
 
 
 def skip_ddp_timings(model: nn.Module) -> None:

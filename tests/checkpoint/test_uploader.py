@@ -36,7 +36,7 @@ class Job:
             store=self,
             disk=SimpleNamespace(local_path=str),
             check_newest=lambda: None,
-            delete_from_disk=self.committed.put,
+            keep_local_copy=self.committed.put,
         )
         self.history = SimpleNamespace(retention=Retention(last=-1), manifests=[], commit=self.commit)
         self.uploader = Uploader(folder, self.history)

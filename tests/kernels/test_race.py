@@ -85,3 +85,24 @@ def test_the_fastest_sound_kernel_wins_and_a_faulty_one_is_reported(monkeypatch,
     assert "flex does not run, so it is not used" in caplog.text
     repeatable = KernelWorkload.from_config(load_config("tiny", [*SMALL, "deterministic=true"]), CPU, 2)
     assert kernel_choice.choose_kernels(repeatable).attention == {"attention": "flash"}
+
+
+def test_a_restart_keeps_its_kernels_without_a_race(monkeypatch, tmp_path):
+    races = []
+
+    def race_attention(*_):
+        """cudnn wins the first race, and flash all later ones."""
+        races.append(None)
+        return [KernelResult("flash", 1.5, None), KernelResult("cudnn", len(races), None)]
+
+    def choose(run="run", microbatch_size=2):
+        workload = KernelWorkload.from_config(load_config("tiny", SMALL), CPU, microbatch_size)
+        return kernel_choice.choose_kernels(workload, str(tmp_path / run)).attention["attention"]
+
+    monkeypatch.setattr(kernel_choice, "attention_candidates", lambda *_: ["flash", "cudnn"])
+    monkeypatch.setattr(kernel_choice, "race_attention", race_attention)
+    assert (choose(), choose(), len(races)) == ("cudnn", "cudnn", 1)
+    [record] = tmp_path.glob("cache/kernels/*")
+    assert choose(run="another") == choose(microbatch_size=1) == "flash"
+    record.write_text("{")
+    assert choose() == "flash"

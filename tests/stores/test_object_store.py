@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import re
 import shutil
 import threading
 import time
@@ -63,6 +64,29 @@ def test_nodes_with_separate_empty_disks_resume_and_fetch_only_their_share(new_r
     assert b"momentum: 0.5" in run.store.read("config.yaml")
     assert inspect(url)["resumes_from"] == 6
     assert load_model(url, "cpu").generate("the", 5).startswith("the")
+
+
+def test_a_resume_downloads_only_what_is_not_intact_on_the_node_s_disk(new_run, reference, url, gate, tmp_path):
+    run = new_run(*ADAM, FSDP, url=url)
+
+    def downloads(disks, **options):
+        """Launch a node on each of the named disks, and return the tensor files that were requested."""
+        gate.requests.clear()
+        run.train(ranks=2, nodes=2, environment=lambda rank: {"DALSEGNO_CACHE": f"{tmp_path}/{disks[rank]}"}, **options)
+        lines = [line for line in gate.requests if line.startswith("GET") and "safetensors" in line]
+        return {line.rpartition("/")[2].partition(".")[0] for line in lines}
+
+    downloads("ab", hooks=stop_after(3), code=75)
+    assert [path.name for path in tmp_path.glob("[ab]/runs/*/uploaded/*")] == ["step-3.a1"] * 2
+    [damaged] = tmp_path.glob("b/runs/*/uploaded/*/optimizer-*")
+    damaged.write_bytes(damaged.read_bytes()[:-4] + b"\1" * 4)
+    assert downloads("ab", hooks=stop_after(4), code=75) == {"optimizer-00001-000"}
+    assert f"Rank 1 could not use its local copy of {damaged.name}" in run.output
+    assert float(re.search(r"Read (\S+) MB of it from local disk", run.output)[1]) > 0
+
+    assert len(downloads("ba")) == 4  # the nodes have swapped their ranks
+    assert_identical(run, reference(*ADAM, FSDP, ranks=2))
+    assert not list(tmp_path.glob("[ab]/runs/*/*"))
 
 
 def test_training_goes_on_through_an_outage_and_uploads_catch_up(new_run, url, gate, tmp_path):
@@ -136,6 +160,7 @@ def test_a_stop_during_an_outage_loses_no_step_if_the_disk_survives(new_run, ref
     shutil.copytree(tmp_path / "cache", tmp_path / "kept")
     gate.fault = None
     assert "Resuming from the checkpoint of step 5" in run.train().output
+    assert "and 0.00 MB from the store" in run.output
     assert_identical(run, reference(*ADAM))
 
     # What waits on a disk does not bring back a run that was deleted on purpose.
