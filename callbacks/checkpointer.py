@@ -1,5 +1,6 @@
 """Decide at which steps to save a checkpoint. The writing itself is in llm/checkpoint/saver.py."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -8,18 +9,23 @@ from typing import Any
 from composer import Callback, Logger, State
 from torch import Tensor
 
+from llm.checkpoint.interval import AutoInterval
 from llm.checkpoint.manifest import Manifest
 from llm.checkpoint.saver import Saver, SmallFiles
 from llm.host_copy import finish_queued_work
 from llm.schedule import Period
 from llm.training.step import StepStatus
 
+log = logging.getLogger("dalsegno")
+_CHANGE_TO_LOG = 1.5  # the factor by which an automatic interval must change to be logged again
+
 
 class Checkpointer(Callback):
     """Saves every so many steps or seconds, between stages and, under `save_keep_best`, at each new best loss.
 
     `tensors` and `small_files` are called at each save, and return what the checkpoint holds. Every `keep_every`-th
-    periodic checkpoint is marked as permanent, and so is each one between two stages.
+    periodic checkpoint is marked as permanent, and so is each one between two stages. With `auto`, rank 0 chooses the
+    interval as it goes.
     """
 
     state_key = "Checkpointer"
@@ -35,6 +41,7 @@ class Checkpointer(Callback):
         every_seconds: float | None,
         keep_every: int | None,
         boundaries: list[int],
+        auto: AutoInterval | None = None,
     ) -> None:
         self.saver = saver
         self.status = status
@@ -44,6 +51,7 @@ class Checkpointer(Callback):
         self.every_seconds = every_seconds
         self.keep_every = keep_every
         self.boundaries = boundaries  # the steps at which a stage ends and another starts
+        self.auto = auto
 
         self.num_periodic_saves = 0
         self.last_periodic_step = 0
@@ -52,6 +60,7 @@ class Checkpointer(Callback):
         self.saved: tuple[int, int | None] | None = None
         self._interval_started = time.monotonic()
         self._is_first_step = True
+        self._logged_interval: float | None = None
         self._requested_step: int | None = None
 
     def request_save(self, step: int) -> None:
@@ -61,6 +70,8 @@ class Checkpointer(Callback):
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         if state.timestamp >= state.max_duration:
             return  # the caller of fit() saves the last step, with no need to copy the tensors first
+        if self.auto is not None:
+            self._update_auto_interval(self.auto, state, logger)
         has_saved = self.save_if_due(state, logger)
         if self._is_first_step and not has_saved and self._saves_during_training(state):
             self.saver.reserve(self.tensors())
@@ -77,7 +88,10 @@ class Checkpointer(Callback):
         finish_queued_work()  # or the optimizer step would be timed as part of the save
         started = time.perf_counter()
         self._save(state, last=False)
-        logger.log_metrics({"time/checkpoint": time.perf_counter() - started})
+        pause = time.perf_counter() - started
+        logger.log_metrics({"time/checkpoint": pause})
+        if self.auto is not None:
+            self.auto.record_save(time.monotonic() - pause, pause)
         return True
 
     def save_last(self, state: State) -> None:
@@ -86,17 +100,36 @@ class Checkpointer(Callback):
         self._record_if_best(state)
         self._save(state, last=True)
 
+    def _update_auto_interval(self, auto: AutoInterval, state: State, logger: Logger) -> None:
+        """Give it the step's time. Report the interval at the start, and whenever a save has been measured."""
+        now = time.monotonic()
+        has_news = auto.record_step(self.status.seconds, now, self.saver.is_busy, self.saver.store_is_down)
+        if int(state.timestamp.batch) in self.boundaries:
+            auto.forget_step_times()
+        if not (has_news or (self._is_first_step and auto.is_measured)):
+            return
+        interval = auto.interval(now)
+        logger.log_metrics({"checkpoint/interval": interval, "checkpoint/cost": auto.save_cost})
+        logged = self._logged_interval
+        if logged is None or not logged / _CHANGE_TO_LOG < interval < logged * _CHANGE_TO_LOG:
+            self._logged_interval = interval
+            log.info(auto.describe(now))
+
     def _saves_during_training(self, state: State) -> bool:
-        if self.every_seconds or self.boundaries:
+        if self.every_seconds or self.auto or self.boundaries:
             return True
         return self.period is not None and self.period.count(state.max_duration.value - 1) > 0
 
     def _time_is_up(self) -> bool:
-        """Return whether `every_seconds` have passed on any rank, so that all ranks save the same step."""
-        if self.every_seconds is None:
+        """Return whether the interval in seconds has passed on any rank, so that all ranks save the same step."""
+        ranks = self.saver.folder.ranks
+        if self.auto is not None:
+            is_up = ranks.rank == 0 and self.auto.is_due(time.monotonic())
+        elif self.every_seconds is not None:
+            is_up = time.monotonic() - self._interval_started >= self.every_seconds
+        else:
             return False
-        elapsed = time.monotonic() - self._interval_started
-        (num_ranks,) = self.saver.folder.ranks.sum([elapsed >= self.every_seconds])
+        (num_ranks,) = ranks.sum([is_up])
         return num_ranks > 0
 
     def _count_if_periodic(self, state: State, time_is_up: bool) -> bool:
@@ -156,13 +189,18 @@ class Checkpointer(Callback):
         self.saver.save(self.tensors(), self.small_files(state), manifest, last)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        state: dict[str, Any] = {
             "periodic_saves": self.num_periodic_saves,
             "periodic_step": self.last_periodic_step,
             "best_loss": self.best_loss,
         }
+        if self.auto is not None:
+            state["auto_interval"] = self.auto.state_dict()
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.num_periodic_saves = state["periodic_saves"]
         self.last_periodic_step = state["periodic_step"]
         self.best_loss = state["best_loss"]
+        if self.auto is not None and "auto_interval" in state:
+            self.auto.load_state_dict(state["auto_interval"])

@@ -85,7 +85,8 @@ class RunConfig(Section):
     save_folder: str | None
     """The run folder: a path or an object store's URL; by default `runs/<run_name>`. With `null`, nothing is kept."""
     save_interval: SaveInterval | None = "1000ba"
-    """How often to save, in steps, tokens, epochs or wall time. With `null`, only a stop and the end are saved."""
+    """How often to save, in steps, tokens, epochs or wall time. `auto` follows the measured cost of a save and the
+    time between failures. With `null`, only a stop and the end are saved."""
     save_num_checkpoints_to_keep: int = 3
     """Keep this many newest checkpoints, or -1 for all."""
     save_keep_every: PositiveInt | None = None

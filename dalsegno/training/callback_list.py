@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 
 import torch
 from composer import Callback
@@ -27,16 +28,21 @@ from dalsegno.training.progress import Progress
 from dalsegno.training.setup import Setup
 from dalsegno.training.tasks import build_task_evaluator
 from dalsegno.training.train_state import TrainState
+from llm.checkpoint.folder import RunFolder
+from llm.checkpoint.interval import AutoInterval, FailureHistory
 from llm.checkpoint.saver import Saver
+from llm.checkpoint.status import read_status_records
 from llm.config.base import parse_time, seconds
 from llm.data.tokenizer import Tokenizer
 from llm.eval.text_generator import TextGenerator
 from llm.model.transformer import Transformer
 from llm.schedule import Schedule
-from llm.stores import Store, open_store
+from llm.stores import Store, open_store, retry
 from llm.training.loss_scaler import LossScaler
 from llm.training.router_loads import RouterLoads
 from llm.training.step import StepStatus
+
+_RECENT_ATTEMPTS = 50  # from which the time between failures is estimated
 
 
 def build_callbacks(setup: Setup, train_state: TrainState, status: StepStatus, run_store: Store) -> list[Callback]:
@@ -169,7 +175,10 @@ def build_checkpointer(
 ) -> Checkpointer:
     period = None
     every_seconds = None
-    if save_interval is not None:
+    auto = None
+    if save_interval == "auto":
+        auto = AutoInterval(_read_failure_history(saver.folder), time.monotonic())
+    elif save_interval is not None:
         _, unit = parse_time(save_interval)
         if unit == "s":
             every_seconds = seconds(save_interval)
@@ -184,4 +193,13 @@ def build_checkpointer(
         every_seconds=every_seconds,
         keep_every=keep_every,
         boundaries=schedule.boundaries,
+        auto=auto,
     )
+
+
+def _read_failure_history(folder: RunFolder) -> FailureHistory:
+    def read() -> FailureHistory:
+        records = read_status_records(folder.store, newest=_RECENT_ATTEMPTS)
+        return FailureHistory.from_records(record for record in records if record.attempt < folder.attempt)
+
+    return folder.ranks.on_rank_zero(lambda: retry(read, folder.store_timeout))

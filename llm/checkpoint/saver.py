@@ -61,6 +61,17 @@ class Saver:
             return self._pending.exception()
         return self.uploader.error if self.uploader else None
 
+    @property
+    def is_busy(self) -> bool:
+        """On rank 0: whether a checkpoint is still being written or uploaded."""
+        if self._pending is not None and not self._pending.done():
+            return True
+        return self.uploader is not None and self.uploader.is_busy
+
+    @property
+    def store_is_down(self) -> bool:
+        return self.uploader is not None and self.uploader.outage is not None
+
     def reserve(self, tensors: dict[str, Tensor]) -> None:
         """Allocate the host buffers ahead of the first save, which would otherwise wait for every page fault."""
         shards = shards_to_write(tensors, self.ranks.world_size, self.ranks.rank)

@@ -62,6 +62,11 @@ class Uploader:
         self._thread = threading.Thread(target=self._run, name="uploader", daemon=True)
         self._thread.start()
 
+    @property
+    def is_busy(self) -> bool:
+        """On rank 0: whether any checkpoint is not yet in the store."""
+        return bool(self._queue)
+
     def make_room(self, incoming: Manifest, last: bool) -> CheckpointId | None:
         """On rank 0, before a save: if the queue is full, remove a checkpoint from it and return its id.
 

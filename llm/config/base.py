@@ -90,11 +90,15 @@ def seconds(text: str) -> float:
     return float(amount)
 
 
-def _time_validator(*units: str, allow_zero: bool = False) -> BeforeValidator:
+def _time_validator(*units: str, allow_zero: bool = False, allow_auto: bool = False) -> BeforeValidator:
     """A validator for a time that is written in one of these units."""
 
     def validate(value: Any) -> str:
+        if allow_auto and value == "auto":
+            return value
         examples = ", ".join(_UNIT_EXAMPLES[unit] for unit in units)
+        if allow_auto:
+            examples += "; or write auto"
         wrong_unit = ValueError(f"{value!r} needs one of these units: {examples}")
         try:
             amount, unit = parse_time(str(value))
@@ -126,7 +130,7 @@ def _parse_size(value: Any) -> Any:
 Duration = Annotated[str, _time_validator("ba", "tok", "ep")]
 Interval = Annotated[str, _time_validator("ba", "tok", "ep", "dur")]
 Span = Annotated[str, _time_validator("ba", "tok", "ep", "dur", allow_zero=True)]
-SaveInterval = Annotated[str, _time_validator("ba", "tok", "ep", "dur", "s")]
+SaveInterval = Annotated[str, _time_validator("ba", "tok", "ep", "dur", "s", allow_auto=True)]
 WallTime = Annotated[str, _time_validator("s")]
 Bytes = Annotated[int, BeforeValidator(_parse_size), Field(gt=0)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
