@@ -63,11 +63,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def shards_to_write(tensors: dict[str, Tensor], world_size: int, rank: int) -> dict[str, TensorShard]:
-    """The shards that this rank writes. Ranks that hold replicas of the same shards take turns."""
+    """The shards that this rank writes. Ranks that hold replicas of the same shards take turns, except for scalars."""
     shards = {}
     for turn, (name, tensor) in enumerate(sorted(tensors.items())):
         replica_count, replica_index = shard_replicas(tensor, world_size, rank)
-        if turn % replica_count != replica_index:
+        writer = 0 if tensor.ndim == 0 else turn % replica_count
+        if writer != replica_index:
             continue
         values = local_shard(tensor)
         if values.numel() > 0:
@@ -79,13 +80,15 @@ def assign_to_files(shards: dict[str, TensorShard], rank: int) -> dict[str, dict
     """Group a rank's shards by the file that they go to.
 
     Model, optimizer and averages go to different files, so that loading the weights downloads nothing else.
+    So do scalars, such as Adam's step counts: every rank loads them, and should fetch no other rank's shards for it.
     """
     files: dict[str, dict[str, TensorShard]] = {}
     bytes_so_far: Counter[str] = Counter()
     for name, shard in shards.items():
         section = name.partition("/")[0]
         number = bytes_so_far[section] // FILE_BYTES
-        file = f"{section}-{rank:05}-{number:03}.safetensors"
+        suffix = "scalars" if shard.values.ndim == 0 else f"{number:03}"
+        file = f"{section}-{rank:05}-{suffix}.safetensors"
         files.setdefault(file, {})[name] = shard
         bytes_so_far[section] += shard.values.nbytes
     return files

@@ -80,11 +80,11 @@ def test_a_resume_downloads_only_what_is_not_intact_on_the_node_s_disk(new_run, 
     assert [path.name for path in tmp_path.glob("[ab]/runs/*/uploaded/*")] == ["step-3.a1"] * 2
     [damaged] = tmp_path.glob("b/runs/*/uploaded/*/optimizer-*")
     damaged.write_bytes(damaged.read_bytes()[:-4] + b"\1" * 4)
-    assert downloads("ab", hooks=stop_after(4), code=75) == {"optimizer-00001-000"}
+    assert downloads("ab", hooks=stop_after(4), code=75) == {"optimizer-00001-000", "optimizer-00000-scalars"}
     assert f"Rank 1 could not use its local copy of {damaged.name}" in run.output
     assert float(re.search(r"Read (\S+) MB of it from local disk", run.output)[1]) > 0
 
-    assert len(downloads("ba")) == 4  # the nodes have swapped their ranks
+    assert len(downloads("ba")) == 5  # the nodes have swapped their ranks
     assert_identical(run, reference(*ADAM, FSDP, ranks=2))
     assert not list(tmp_path.glob("[ab]/runs/*/*"))
 
