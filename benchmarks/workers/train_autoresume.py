@@ -112,6 +112,7 @@ def main() -> None:
         optimizers=build_optimizer(config.optimizer, model.net),
         algorithms=[GradientClipping("norm", 1.0)],
         train_dataloader=batches,
+        device_train_microbatch_size=config.global_train_batch_size,
         spin_dataloaders=False,
         max_duration=config.max_duration,
         device="cpu",
