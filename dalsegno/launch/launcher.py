@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -19,7 +19,8 @@ import psutil
 
 from dalsegno.launch.notes import NOTES_VARIABLE, read_note
 from dalsegno.launch.restarts import Outcome, blame_order
-from dalsegno.training.signals import GRACE_VARIABLE, STOP_SIGNALS
+from dalsegno.launch.spare import Spare
+from dalsegno.training.signals import GRACE_VARIABLE, RANK_START_TIME_VARIABLE, STOP_SIGNALS
 from llm.errors import EXIT_STOPPED, EXIT_UNAVAILABLE, UserError
 
 RANK_MODULE = "dalsegno.launch.rank"
@@ -96,10 +97,23 @@ class Launcher:
 
     After a stop signal, the ranks have `grace` seconds to save and exit before they are killed. A rank that has been
     frozen by SIGSTOP for `frozen_timeout` seconds is killed, since its own watchdog is frozen with it.
+
+    Once the ranks have trained for `spares_after` seconds, a spare process is started for each, which the next call of
+    `run` uses. Call `close` to end them.
     """
 
-    def __init__(self, module: str, arguments: Sequence[str], grace: float, frozen_timeout: float = math.inf) -> None:
+    def __init__(
+        self,
+        module: str,
+        arguments: Sequence[str],
+        grace: float,
+        frozen_timeout: float = math.inf,
+        spares_after: float = math.inf,
+    ) -> None:
         self.command = [sys.executable, "-P", "-m", module, *arguments]
+        self.spares_after = spares_after
+        self._program = [module, *arguments]
+        self._spares: dict[int, Spare] = {}  # by local rank
         self.grace = grace
         self.frozen_timeout = frozen_timeout
         self.stop_deadline = math.inf  # by time.monotonic()
@@ -117,9 +131,11 @@ class Launcher:
         """Start the ranks, and return when all have ended. `next_order` is polled meanwhile."""
         with contextlib.ExitStack() as stack:
             notes_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dalsegno-")))
-            logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(config.ranks - 1)]
-            ranks = self._start(config, notes_folder, [None, *logs])
-            exit_codes, orders = self._wait(ranks, next_order)
+            ranks = self._start(config, notes_folder)
+            for rank in ranks:
+                if rank.log is not None:
+                    stack.callback(rank.log.close)
+            exit_codes, orders = self._wait(ranks, next_order, self._spare_starter(config, notes_folder))
             for rank in ranks:
                 rank.process.kill()
                 rank.process.wait()
@@ -135,20 +151,48 @@ class Launcher:
                 stopped_for_new_node=Order.STOP_FOR_NEW_NODE in orders,
             )
 
-    def _start(self, config: LaunchConfig, notes_folder: Path, logs: list[IO[str] | None]) -> list[_RankProcess]:
+    def close(self) -> None:
+        """End the spare processes."""
+        while self._spares:
+            _, spare = self._spares.popitem()
+            spare.close()
+
+    def _start(self, config: LaunchConfig, notes_folder: Path) -> list[_RankProcess]:
         ranks = []
         shared_variables = {GRACE_VARIABLE: str(self.grace), NOTES_VARIABLE: str(notes_folder)}
-        # The ranks inherit the blocked signals, so that none arrives before they listen.
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        for variables, log in zip(config.environments(), logs, strict=True):
-            environment = os.environ | variables | shared_variables
-            process = subprocess.Popen(self.command, env=environment, stdout=log, stderr=log)
-            ranks.append(_RankProcess(int(variables["RANK"]), process, log))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        for local_rank, own_variables in enumerate(config.environments()):
+            variables = own_variables | shared_variables
+            rank = int(variables["RANK"])
+            spare = self._spares.pop(local_rank, None)
+            if spare is not None and spare.activate(variables | {RANK_START_TIME_VARIABLE: str(time.time())}):
+                ranks.append(_RankProcess(rank, spare.process, spare.log))
+                continue
+            log = _new_log(local_rank)
+            with _stop_signals_blocked():
+                process = subprocess.Popen(self.command, env=os.environ | variables, stdout=log, stderr=log)
+            ranks.append(_RankProcess(rank, process, log))
         return ranks
 
+    def _spare_starter(self, config: LaunchConfig, notes_folder: Path) -> Callable[[], None]:
+        """A function to poll, which starts the spares when it is time. Any earlier, they would slow the start-up."""
+        training_since = None
+
+        def start_if_due() -> None:
+            nonlocal training_since
+            if self._spares or self.spares_after == math.inf:
+                return
+            if training_since is None and _has_begun_a_step(notes_folder):
+                training_since = time.monotonic()
+            if training_since is None or time.monotonic() - training_since < self.spares_after:
+                return
+            with _stop_signals_blocked():
+                for local_rank, variables in enumerate(config.environments()):
+                    self._spares[local_rank] = Spare(self._program, variables, _new_log(local_rank))
+
+        return start_if_due
+
     def _wait(
-        self, ranks: list[_RankProcess], next_order: Callable[[], Order | None]
+        self, ranks: list[_RankProcess], next_order: Callable[[], Order | None], while_training: Callable[[], None]
     ) -> tuple[dict[_RankProcess, int], set[Order]]:
         """Wait until all ranks have exited or their time is up.
 
@@ -184,7 +228,30 @@ class Launcher:
                 deadline = min(deadline, time.monotonic() + self.grace)
                 for rank in ranks:
                     rank.process.terminate()
+            if deadline == math.inf and not exit_codes:
+                while_training()
         return exit_codes, orders
+
+
+@contextlib.contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """A process that is started meanwhile inherits the blocked signals, so that none arrives before it listens."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _new_log(local_rank: int) -> IO[str] | None:
+    return None if local_rank == 0 else tempfile.TemporaryFile("w+")
+
+
+def _has_begun_a_step(notes_folder: Path) -> bool:
+    try:
+        return read_note(notes_folder, 0).step is not None
+    except (ValueError, TypeError):  # read while the rank was rewriting it
+        return False
 
 
 def _is_failure(exit_code: int) -> bool:

@@ -5,6 +5,7 @@ any launch does.
 """
 
 import dataclasses
+import math
 import os
 import sys
 import time
@@ -23,6 +24,8 @@ from llm.errors import EXIT_STOPPED, RunError, Unavailable, UserError
 if TYPE_CHECKING:
     from dalsegno.launch.rendezvous import Round
 
+SPARES_AFTER = 20.0  # seconds of training after which spare processes do the imports for the next restart
+
 
 @dataclass(frozen=True)
 class Supervision:
@@ -39,7 +42,8 @@ def supervise(
 ) -> NoReturn:
     """Run this node's part of the job, and exit with the job's code."""
     os.environ.setdefault(START_TIME_VARIABLE, str(psutil.Process().create_time()))
-    launcher = Launcher(module, arguments, grace, frozen_timeout=supervision.step_timeout)
+    spares_after = SPARES_AFTER if module == RANK_MODULE else math.inf
+    launcher = Launcher(module, arguments, grace, supervision.step_timeout, spares_after)
     policy = RestartPolicy(supervision.max_restarts, is_elastic=supervision.min_nodes < config.nodes)
     try:
         config.check()
@@ -49,6 +53,7 @@ def supervise(
             exit_code = _Node(launcher, config, policy, supervision).run()
     except RunError as error:
         exit_code = messages.report_error(error)
+    launcher.close()
     sys.stdout.flush()
     os._exit(exit_code)  # not sys.exit: a thread may be waiting, in native code, for a node that is gone
 

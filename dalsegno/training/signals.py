@@ -15,6 +15,7 @@ from llm.errors import EXIT_STOPPED
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 GRACE_VARIABLE = "DALSEGNO_GRACE"
 START_TIME_VARIABLE = "DALSEGNO_START_TIME"  # of a launcher that restarts its ranks, in seconds since the epoch
+RANK_START_TIME_VARIABLE = "DALSEGNO_RANK_START_TIME"  # when a spare process became a rank, likewise
 _DEFAULT_GRACE = 30.0  # seconds after which Composer's launcher kills the ranks
 _UPLOAD_MARGIN = 10.0  # seconds that a last, failing upload may take
 _STARTUP_EXIT_DELAY = 2.0  # seconds for the other ranks to hear of a stop during start-up
@@ -91,6 +92,11 @@ class StopRequest:
 def job_start_time() -> float:
     """The time from which `time_limit` counts, by time.time(). A restart of the ranks does not move it."""
     return float(os.environ.get(START_TIME_VARIABLE) or psutil.Process().create_time())
+
+
+def rank_start_time() -> float:
+    """When this process became a rank, by time.time(). A spare process may be much older."""
+    return float(os.environ.get(RANK_START_TIME_VARIABLE) or psutil.Process().create_time())
 
 
 def _call_rendezvous_store(method: str, *arguments: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import socket
@@ -13,10 +14,11 @@ from tests.harness import FORKS, ROOT, _run_in_child
 
 
 def _run_node(arguments, config, supervision, module, last_call):
-    from dalsegno.launch import rendezvous
+    from dalsegno.launch import rendezvous, supervisor
 
     os.setsid()
     rendezvous.LAST_CALL = last_call
+    supervisor.SPARES_AFTER = math.inf  # or a slow machine would take another path than a fast one
     supervise(arguments, config, 60, supervision, module)
 
 
