@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import time
 
 import torch
@@ -34,6 +35,7 @@ from llm.checkpoint.saver import Saver
 from llm.checkpoint.status import read_status_records
 from llm.config.base import parse_time, seconds
 from llm.data.tokenizer import Tokenizer
+from llm.errors import Corrupt
 from llm.eval.text_generator import TextGenerator
 from llm.model.transformer import Transformer
 from llm.schedule import Schedule
@@ -42,6 +44,7 @@ from llm.training.loss_scaler import LossScaler
 from llm.training.router_loads import RouterLoads
 from llm.training.step import StepStatus
 
+log = logging.getLogger("dalsegno")
 _RECENT_ATTEMPTS = 50  # from which the time between failures is estimated
 
 
@@ -199,7 +202,11 @@ def build_checkpointer(
 
 def _read_failure_history(folder: RunFolder) -> FailureHistory:
     def read() -> FailureHistory:
-        records = read_status_records(folder.store, newest=_RECENT_ATTEMPTS)
+        try:
+            records = read_status_records(folder.store, newest=_RECENT_ATTEMPTS)
+        except Corrupt as error:
+            log.warning(f"save_interval: auto does without the earlier attempts' failures. {error}")
+            return FailureHistory()
         return FailureHistory.from_records(record for record in records if record.attempt < folder.attempt)
 
     return folder.ranks.on_rank_zero(lambda: retry(read, folder.store_timeout))
