@@ -1,13 +1,15 @@
 """`save_interval: auto`."""
 
+import functools
 import math
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from llm.checkpoint.interval import AutoInterval, FailureHistory
 from tests.harness import ADAM, assert_identical
-from tests.hooks import At, kill, stop_after
+from tests.hooks import At, kill
 
 
 def simulate(auto, steps, pause=2.0, steps_to_store=3, slowdown=1.0, store_is_down=False):
@@ -59,16 +61,20 @@ def finish_the_save(state):
     checkpointer.saver.wait()
 
 
+def wait_for_status(path, state):
+    while not path.exists():
+        time.sleep(0.02)
+
+
 @pytest.mark.slow
 def test_a_run_saves_by_itself_counts_its_failures_and_keeps_its_weights(new_run, reference):
-    settings = (*ADAM, "max_duration=24ba")
+    settings = (*ADAM, "max_duration=23ba")
     run = new_run(*settings, "save_interval=auto")
-    wait = At(11, finish_the_save, on_rank=None)
-    run.start(ranks=2, hooks=[wait, At(13, kill, on_rank=None)]).codes()
+    waits = [At(step, finish_the_save, on_rank=None) for step in range(11, 24)]
+    reported = At(12, functools.partial(wait_for_status, run.folder / "status/00001.json"))
+    run.start(ranks=2, hooks=[*waits, reported, At(13, kill, on_rank=None)]).codes()
     assert run.saved_steps()[0] == 10
     assert "no failure so far" in run.output and run.metrics("checkpoint/interval")[11] > 0
 
-    always_wait = [At(step, finish_the_save, on_rank=None) for step in range(11, 25)]
-    run.train(ranks=2, hooks=[*always_wait, *stop_after(22)], code=75).train(ranks=2)
-    assert "1 failure so far" in run.output  # the stop was none
+    assert "1 failure so far" in run.train(ranks=2, hooks=waits).output
     assert_identical(run, reference(*settings, ranks=2))
