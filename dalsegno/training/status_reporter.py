@@ -11,11 +11,9 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import psutil
-
 from callbacks.status_tracker import StatusTracker
 from dalsegno.training.attempt import Attempt
-from dalsegno.training.signals import START_TIME_VARIABLE, StopRequest, job_start_time
+from dalsegno.training.signals import START_TIME_VARIABLE, StopRequest, job_start_time, rank_start_time
 from llm.checkpoint.folder import Superseded
 from llm.checkpoint.requests import Action, RequestInbox
 from llm.checkpoint.retention import CheckpointHistory
@@ -56,7 +54,7 @@ class StatusReporter:
         folder = attempt.folder
         if folder.ranks.rank != 0 or not attempt.setup.config.save_folder:
             return
-        started = psutil.Process().create_time()
+        started = rank_start_time()
         if self._heartbeat is not None:
             started = self._heartbeat.close()
         record = StatusRecord(
