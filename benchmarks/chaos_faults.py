@@ -41,7 +41,7 @@ class Fault:
 
 
 class WipedDisk(Fault):
-    """The node is replaced. A job that stops in order leaves no upload waiting on its disk, so this one is always killed."""
+    """The node is replaced. A job that stops in order leaves no upload waiting, so this one is always killed."""
 
     name = "wiped_disk"
     signals = (signal.SIGKILL,)
