@@ -16,7 +16,8 @@ COPY yamls yamls
 RUN pip install --no-cache-dir uv \
     && uv pip install --system --no-cache --compile-bytecode --constraints constraints.txt --overrides overrides.txt .
 
-ENV DALSEGNO_CACHE=/cache NVIDIA_DRIVER_CAPABILITIES=compute,utility PYTHONUNBUFFERED=1
+ENV DALSEGNO_CACHE=/cache TORCHINDUCTOR_CACHE_DIR=/cache/inductor
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility PYTHONUNBUFFERED=1
 WORKDIR /work
 
 # No shell in between, so that the launcher gets the container's SIGTERM.

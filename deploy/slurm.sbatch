@@ -9,29 +9,34 @@
 
 grace=300 # seconds for the last checkpoint; less than the 360 of --signal
 max_failures=5
-launch="Launch ${SLURM_RESTART_COUNT:-0}"
 log=/proc/$$/fd/1 # this job's output, with that of its earlier launches
+if [ ! -f $log ]; then
+  echo "Submit this script with sbatch, and with its output in a file." >&2
+  exit 2
+fi
+earlier_lines=$(wc -l <$log)
+this_launch() { tail -n +$((earlier_lines + 1)) $log; }
 
 # SIGTERM is a preemption or a scancel. Wait for the checkpoint, and leave it to SLURM whether the job runs again.
 trap 'exit 75' TERM
 
 # srun returns only the highest exit code, so each task logs its own. SLURM signals both the shell and its child.
 # shellcheck disable=SC2016
-task='trap : USR1 TERM; dalsegno train "$@"; code=$?; echo "$0: task $SLURM_PROCID exited with $code"; exit $code'
+task='trap : USR1 TERM; dalsegno train "$@"; code=$?; echo "Task $SLURM_PROCID exited with $code"; exit $code'
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 --wait=$grace \
-  bash -c "$task" "$launch" --grace $grace "$@"
+  bash -c "$task" bash --grace $grace "$@"
 srun_code=$?
 [ $srun_code = 0 ] && exit 0
+this_launch | grep -q "Stopped by request" && exit 75 # by `dalsegno stop`
 
 # Do not retry a task's own error. Only 69 and deaths by a signal may be the fault of a node or a store.
-error=$(sed -n "s/.*$launch: task [0-9]* exited with //p" $log | awk '$1 > 0 && $1 < 128 && $1 != 69 && $1 != 75')
-if [ -n "$error" ]; then
-  exit "$(sort -n <<<"$error" | tail -n 1)"
-fi
+codes=$(this_launch | sed -n 's/.*Task [0-9]* exited with //p')
+error=$(awk '$1 > 0 && $1 < 128 && $1 != 69 && $1 != 75' <<<"$codes" | sort -n | tail -n 1)
+[ -n "$error" ] && exit "$error"
 
-stopped_tasks=$(grep -c "$launch: task [0-9]* exited with 75$" $log)
-if [ "$stopped_tasks" != "$SLURM_NTASKS" ]; then
-  echo "$launch failed."
+# If all tasks have stopped in order, it is no failure. A new checkpoint wipes out the earlier failures.
+if [ "$(grep -cx 75 <<<"$codes")" != "$SLURM_NTASKS" ]; then
+  echo "Launch ${SLURM_RESTART_COUNT:-0} failed."
   failures=$(awk '
     match($0, /Resuming from the checkpoint of step [0-9]+/) {
       checkpoint = substr($0, RSTART, RLENGTH)

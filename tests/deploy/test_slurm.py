@@ -5,10 +5,16 @@ import sys
 
 import pytest
 
+from dalsegno.training.loop import REQUEST
 from tests.deploy.slurm_cluster import HOST, slurm_cluster
 from tests.harness import assert_identical
 
 pytestmark = pytest.mark.slow
+
+RESUMED = "Resuming from the checkpoint of step {} "
+STOPPED_BY_HAND = f"Stopped by {REQUEST} after step 3"
+# The log of earlier launches. Only its failures may count.
+FOUR_FAILURES = f"{STOPPED_BY_HAND}\nTask 0 exited with 2\n" + f"{RESUMED.format(10)}\nLaunch 1 failed.\n" * 4
 
 
 @pytest.fixture(scope="module")
@@ -40,12 +46,8 @@ def test_the_script_is_warned_saves_requeues_and_finishes(cluster, new_run, refe
     assert job.wait_for_end() == "COMPLETED", job.output
     assert job["Restarts"] == "1"
     assert RESUMED.format(3) in job.output
-    assert "failed" not in job.output
+    assert "Launch 0 failed" not in job.output
     assert_identical(run, reference(ranks=2))
-
-
-RESUMED = "Resuming from the checkpoint of step {} "
-FOUR_FAILURES = "".join(f"{RESUMED.format(10)}\nLaunch {launch} failed.\n" for launch in range(11, 15))
 
 
 def submit_with_stub(cluster, folder, commands, **options):
@@ -65,6 +67,7 @@ def submit_with_stub(cluster, folder, commands, **options):
         pytest.param(["exit 1", "exit 75"], "", "FAILED", 1, id="an error behind a stop"),
         pytest.param(["exit 69", "kill -KILL $PPID"], "", "PENDING", None, id="a killed task"),
         pytest.param(["exit 75", "exit 75"], FOUR_FAILURES, "PENDING", None, id="a stop is no failure"),
+        pytest.param([f"echo {STOPPED_BY_HAND}; exit 75", "exit 75"], "", "FAILED", 75, id="dalsegno stop"),
         pytest.param(["exit 69", "exit 69"], FOUR_FAILURES, "FAILED", 69, id="the fifth failure"),
         pytest.param([f"echo {RESUMED.format(20)}; exit 69", "exit 69"], FOUR_FAILURES, "PENDING", None, id="progress"),
     ],

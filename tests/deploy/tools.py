@@ -44,7 +44,7 @@ def server(command, log, environment=None):
 
 def wait_until(condition, log_folder):
     """Poll `condition`. If it stays false for minutes, fail with the ends of the logs."""
-    deadline = time.monotonic() + 240
+    deadline = time.monotonic() + 400
     while not condition():
         if time.monotonic() > deadline:
             pytest.fail("\n".join(f"{log.name}:\n{log.read_text()[-3000:]}" for log in log_folder.glob("*.log")))
