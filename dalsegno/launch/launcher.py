@@ -21,12 +21,13 @@ from dalsegno.launch.notes import NOTES_VARIABLE, read_note
 from dalsegno.launch.restarts import Outcome, blame_order
 from dalsegno.launch.spare import Spare
 from dalsegno.training.signals import GRACE_VARIABLE, RANK_START_TIME_VARIABLE, STOP_SIGNALS
-from llm.errors import EXIT_STOPPED, EXIT_UNAVAILABLE, UserError
+from llm.errors import EXIT_STOPPED, EXIT_UNAVAILABLE, Unavailable, UserError
 
 RANK_MODULE = "dalsegno.launch.rank"
 DEFAULT_GRACE = 300.0  # seconds
 _WAIT_AFTER_FAILURE = 8.0  # seconds for the other ranks to report and exit by themselves
 _WAIT_AFTER_LOSS = 1.0  # the same, where the cause is known and they have nothing to add
+_WAIT_AFTER_KILL = 120.0  # seconds; freeing a large rank's memory takes a while
 _POLL_INTERVAL = 0.05  # seconds
 _OUTPUT_TAIL = 6000  # characters of a failed rank's output that are shown
 
@@ -136,9 +137,7 @@ class Launcher:
                 if rank.log is not None:
                     stack.callback(rank.log.close)
             exit_codes, orders = self._wait(ranks, next_order, self._spare_starter(config, notes_folder))
-            for rank in ranks:
-                rank.process.kill()
-                rank.process.wait()
+            _kill(ranks)
 
             cause, code = _report_ending(ranks, exit_codes, Order.ABORT in orders, self.grace)
             notes = [read_note(notes_folder, local_rank) for local_rank in range(len(ranks))]
@@ -256,6 +255,20 @@ def _has_begun_a_step(notes_folder: Path) -> bool:
 
 def _is_failure(exit_code: int) -> bool:
     return exit_code not in (0, EXIT_STOPPED)
+
+
+def _kill(ranks: list[_RankProcess]) -> None:
+    """A rank that is stuck in a driver does not die. The launcher then exits, so that its node counts as lost."""
+    for rank in ranks:
+        rank.process.kill()
+    for rank in ranks:
+        try:
+            rank.process.wait(_WAIT_AFTER_KILL)
+        except subprocess.TimeoutExpired:
+            raise Unavailable(
+                f"Rank {rank.rank} is still there {_WAIT_AFTER_KILL:g} s after SIGKILL. It may be stuck in a GPU's "
+                "driver or in a file system. Restart or replace this machine."
+            ) from None
 
 
 def _is_frozen(rank: _RankProcess) -> bool:

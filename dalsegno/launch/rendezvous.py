@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousError
+from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousError, RendezvousGracefulExitError
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
@@ -64,9 +64,8 @@ class News:
 class Round:
     """One set of nodes, from the start of their ranks to the end."""
 
-    def __init__(self, handler: DynamicRendezvousHandler, store: dist.Store, rank: int, size: int) -> None:
+    def __init__(self, handler: DynamicRendezvousHandler, store: dist.Store, rank: int) -> None:
         self.rank = rank
-        self.size = size
         self.greetings: dict[int, Any] = {}  # by the nodes' ranks
         self._handler = handler
         self._store: Any = store  # torch's type stubs lack `append`
@@ -74,14 +73,17 @@ class Round:
         self._heard_at = time.monotonic()
         self._is_over = threading.Event()
 
-    def greet(self, greeting: Any) -> bool:
-        """Exchange a JSON value with all nodes, and start listening for news. False if a node is lost already."""
+    @property
+    def size(self) -> int:
+        return len(self.greetings)
+
+    def greet(self, greeting: Any) -> None:
+        """Exchange a JSON value with the nodes that still answer. They are the round's nodes."""
         self.greetings = self._exchange("greetings", greeting)
-        if len(self.greetings) < self.size:
-            return False
+
+    def start_listening(self) -> None:
         self._heard_at = time.monotonic()
         _in_thread(self._listen)
-        return True
 
     def news(self) -> News:
         """Never blocks."""
@@ -111,15 +113,20 @@ class Round:
     def _listen(self) -> None:
         while not self._is_over.wait(_POLL):
             try:
-                self._news = News(
-                    node_is_waiting=self._handler.num_nodes_waiting() > 0,
-                    node_is_lost=len(live_node_ranks(self._handler)) < self.size,
-                    farewells=tuple(self._read("farewells").values()),
-                )
+                self._news = self._fetch_news()
             except _CONNECTION_ERRORS:
                 self._news = News(node_is_lost=True)
                 return
             self._heard_at = time.monotonic()
+
+    def _fetch_news(self) -> News:
+        # A node that lost the race for the last place stays on torch's waiting list.
+        has_free_place = self.size < self._handler.settings.max_nodes
+        return News(
+            node_is_waiting=has_free_place and self._handler.num_nodes_waiting() > 0,
+            node_is_lost=not self.greetings.keys() <= live_node_ranks(self._handler),
+            farewells=tuple(self._read("farewells").values()),
+        )
 
     def _exchange(self, key: str, value: Any) -> dict[int, Any]:
         """Post a value, and wait for that of each live node. Empty if the others have given this node up."""
@@ -127,7 +134,10 @@ class Round:
         while live_ranks := live_node_ranks(self._handler):
             values = self._read(key)
             if live_ranks <= values.keys():
-                return values
+                # A node that wakes up may still post. So the first to get here settles the result for all.
+                settled = self._store.compare_set(f"{key}-settled", "", json.dumps(list(values.items())))
+                values = dict(json.loads(settled))
+                return values if self.rank in values else {}
             time.sleep(_POLL)
         return {}
 
@@ -152,9 +162,11 @@ class Rendezvous:
         # The handler would otherwise serve a store for the ranks, and keep it from round to round with its old keys.
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
 
-    def join(self, make_greeting: Callable[[], Any], give_up: Callable[[], bool]) -> Round:
-        """Wait for the next round, and for the host if it is not there. Raises `JobEnded` or `GaveUp`."""
-        return _wait_for(_in_thread(lambda: self._join(make_greeting)), give_up)
+    def join(
+        self, make_greeting: Callable[[], Any], will_do: Callable[[Round], bool], give_up: Callable[[], bool]
+    ) -> Round:
+        """Wait for a round that will do, and for the host if it is not there. Raises `JobEnded` or `GaveUp`."""
+        return _wait_for(_in_thread(lambda: self._join(make_greeting, will_do)), give_up)
 
     def leave(self, last_round: Round, job_exit_code: int | None) -> None:
         """Call before the launcher exits. Unless the job goes on without this node, give its exit code."""
@@ -171,15 +183,17 @@ class Rendezvous:
 
         wait([_in_thread(leave)], timeout=SILENCE)
 
-    def _join(self, make_greeting: Callable[[], Any]) -> Round:
+    def _join(self, make_greeting: Callable[[], Any], will_do: Callable[[Round], bool]) -> Round:
         while True:
             try:
                 handler = self._handler or self._connect()
                 info = handler.next_rendezvous()
-                new_round = Round(handler, info.store, info.rank, info.world_size)
-                if new_round.greet(make_greeting()):
+                new_round = Round(handler, info.store, info.rank)
+                new_round.greet(make_greeting())
+                if will_do(new_round):
+                    new_round.start_listening()
                     return new_round
-            except RendezvousClosedError:
+            except (RendezvousClosedError, RendezvousGracefulExitError):  # the second is for a node that had no place
                 assert self._store is not None
                 raise JobEnded(int(self._store.get(_EXIT_CODE_KEY))) from None
             except _CONNECTION_ERRORS:

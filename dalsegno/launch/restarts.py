@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from llm.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_UNAVAILABLE
 
+DURING_STARTUP = "during start-up"
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -41,7 +43,7 @@ def failure_place(code: int | None, step: int | None) -> str | None:
     """
     if step is not None:
         return f"in step {step}"
-    return "during start-up" if code == EXIT_FAILED else None
+    return DURING_STARTUP if code == EXIT_FAILED else None
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,9 @@ class RestartPolicy:
         final = [outcome for outcome in outcomes if outcome.is_final]
         if final:
             return Decision(min(final, key=lambda outcome: not outcome.failed).exit_code)
+
+        if self.last_failure_place == DURING_STARTUP and any(outcome.step is not None for outcome in outcomes):
+            self.last_failure_place = None  # this start-up succeeded
 
         node_is_lost = len(outcomes) < num_nodes
         node_is_leaving = any(outcome.node_is_leaving for outcome in outcomes)

@@ -120,7 +120,14 @@ class _Node:
 
     def _join(self) -> "Round":
         deadline = time.monotonic() + self.supervision.join_timeout
-        return self.rendezvous.join(self._greeting, lambda: self.launcher.was_signalled or time.monotonic() > deadline)
+        return self.rendezvous.join(
+            self._greeting, self._will_do, give_up=lambda: self.launcher.was_signalled or time.monotonic() > deadline
+        )
+
+    def _will_do(self, new_round: "Round") -> bool:
+        """With more nodes than places, the host may be left out. It would give up waiting, and take the store along."""
+        has_host = any(_Greeting(**greeting).is_host for greeting in new_round.greetings.values())
+        return has_host and new_round.size >= self.supervision.min_nodes
 
     def _greeting(self) -> dict[str, Any]:
         nodes = f"{self.supervision.min_nodes}:{self.config.nodes}"

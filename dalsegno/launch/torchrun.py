@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from dalsegno.launch.notes import read_note
-from dalsegno.launch.restarts import failure_place
+from dalsegno.launch.restarts import DURING_STARTUP, failure_place
 from dalsegno.training.signals import START_TIME_VARIABLE
 from llm.errors import EXIT_FAILED, EXIT_STOPPED, RunError
 
@@ -42,11 +42,14 @@ def check_restart(folder: Path, local_rank: int) -> None:
     if note.is_final and note.code:
         message = f"torchrun has started this rank again after exit code {note.code}, which a restart cannot mend."
         raise NotRestarted(f"{message} The cause is printed above.", note.code)
+    last_place_file = folder / f"{local_rank}.last-failure"
+    last_place = last_place_file.read_text() if last_place_file.exists() else None
     if note.code in (0, EXIT_STOPPED):
+        if last_place == DURING_STARTUP and note.step is not None:
+            last_place_file.unlink()  # this start-up succeeded
         return
     place = failure_place(note.code, note.step)
-    last_place_file = folder / f"{local_rank}.last-failure"
-    if place is not None and last_place_file.exists() and last_place_file.read_text() == place:
+    if place is not None and place == last_place:
         message = f"This rank failed {place} for the second time running, so another restart would not help."
         raise NotRestarted(message, note.code or EXIT_FAILED)
     last_place_file.write_text(place or "")

@@ -2,13 +2,20 @@
 
 import os
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch.distributed as dist
+from torch.distributed.elastic.rendezvous import RendezvousGracefulExitError
 
+from dalsegno.launch import launcher, rendezvous, supervisor, torchrun
+from dalsegno.launch.notes import NoteWriter
 from dalsegno.launch.restarts import Outcome, RestartPolicy
+from llm.errors import Unavailable
 from llm.parallel.store import agree_on_prefix
 from tests.harness import Launch, command, train_rank
 from tests.hooks import At, crash
@@ -47,6 +54,12 @@ def new_cluster(tmp_path):
         (True, [[Outcome(75, 3, is_final=True, stopped_for_new_node=True), Outcome(75, 3)]], [75]),
         (True, [[Outcome(75, 3), Outcome(75, 3)]], [75]),
         (True, [[Outcome(0)]], [0]),
+        (True, [[Outcome(1), Outcome(69)], [Outcome(69, 3)], [Outcome(1), Outcome(69)]], [RESTART] * 3),
+        (
+            True,
+            [[Outcome(1, 5), Outcome(69, 5)], [Outcome(69, 3)], [Outcome(1, 5), Outcome(69, 5)]],
+            [RESTART, RESTART, 1],
+        ),
     ],
 )
 def test_what_follows_each_round_of_two_nodes(is_elastic, rounds, decisions):
@@ -93,6 +106,70 @@ def test_nodes_arrive_leave_and_outlive_the_host(new_cluster):
     assert cluster.started("b", 1)["WORLD_SIZE"] == "1"  # it shares the host's address, so it takes the host's place
     cluster.end("b", 1, code=0)
     assert cluster.code("b") == 0
+
+
+def test_a_node_that_wakes_up_between_two_others_farewells_does_not_split_them(monkeypatch):
+    store = dist.HashStore()
+    first, second, sleeper = (rendezvous.Round(None, store, rank) for rank in range(3))
+    monkeypatch.setattr(rendezvous, "live_node_ranks", lambda handler: {0, 1})
+    store.append("farewells", '[1, "second"]\n')
+    assert first.part("first", give_up=lambda: False) == ["first", "second"]
+    assert sleeper.part("sleeper", give_up=lambda: False) is None
+    assert second.part("second", give_up=lambda: False) == ["first", "second"]
+
+
+@pytest.mark.parametrize(("max_nodes", "is_taken_in"), [(1, False), (2, True)])
+def test_a_waiting_node_stops_the_ranks_only_if_there_is_a_place_for_it(monkeypatch, max_nodes, is_taken_in):
+    monkeypatch.setattr(rendezvous, "live_node_ranks", lambda handler: {0})
+    handler = SimpleNamespace(settings=SimpleNamespace(max_nodes=max_nodes), num_nodes_waiting=lambda: 1)
+    this_round = rendezvous.Round(handler, dist.HashStore(), 0)
+    this_round.greet("hello")
+    assert this_round._fetch_news() == rendezvous.News(node_is_waiting=is_taken_in)
+
+
+@pytest.fixture
+def node(monkeypatch):
+    """A node of a job with two or three, which has no connection."""
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # so that it is unset again afterwards
+    config = launcher.LaunchConfig(1, 3, 0, "127.0.0.1", 1)
+    policy = RestartPolicy(max_restarts=0, is_elastic=True)
+    return supervisor._Node(SimpleNamespace(was_signalled=False), config, policy, supervisor.Supervision(0, 2, 300, 1))
+
+
+@pytest.mark.parametrize(("are_hosts", "will_do"), [([False, True], True), ([False] * 3, False), ([True], False)])
+def test_a_round_needs_the_host_and_enough_nodes(node, are_hosts, will_do):
+    new_round = rendezvous.Round(None, None, 0)
+    new_round.greetings = {rank: node._greeting() | {"is_host": is_host} for rank, is_host in enumerate(are_hosts)}
+    assert node._will_do(new_round) == will_do
+
+
+def test_a_node_that_never_had_a_place_ends_with_the_jobs_code(node):
+    node.rendezvous._store = dist.HashStore()
+    node.rendezvous._store.set("exit-code", "75")
+    node.rendezvous._handler = Mock(next_rendezvous=Mock(side_effect=[RendezvousGracefulExitError, AssertionError]))
+    assert node.run() == 75
+
+
+def test_a_rank_that_cannot_be_killed_ends_its_launcher():
+    stuck = Mock(wait=Mock(side_effect=subprocess.TimeoutExpired("rank", 120)))
+    other = Mock()
+    with pytest.raises(Unavailable, match=r"Rank 8 is still there .* after SIGKILL"):
+        launcher._kill([launcher._RankProcess(8, stuck, None), launcher._RankProcess(9, other, None)])
+    other.kill.assert_called_once()
+
+
+def test_under_torchrun_only_failed_start_ups_in_a_row_end_the_job(tmp_path):
+    def restart_after(code, step=None):
+        notes = NoteWriter(tmp_path, 0)
+        notes.begin_step(step)
+        notes.end(code, is_final=False)
+        torchrun.check_restart(tmp_path, 0)
+
+    restart_after(1)
+    restart_after(75, step=3)
+    restart_after(1)
+    with pytest.raises(torchrun.NotRestarted, match="during start-up for the second time"):
+        restart_after(1)
 
 
 def test_ranks_agree_on_a_new_prefix_in_a_store_that_dead_ranks_have_used():
