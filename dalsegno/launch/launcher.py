@@ -243,7 +243,7 @@ def _stop_signals_blocked() -> Iterator[None]:
 
 
 def _new_log(local_rank: int) -> IO[str] | None:
-    return None if local_rank == 0 else tempfile.TemporaryFile("w+")
+    return None if local_rank == 0 else tempfile.TemporaryFile("w+", errors="replace")
 
 
 def _has_begun_a_step(notes_folder: Path) -> bool:
