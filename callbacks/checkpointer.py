@@ -53,6 +53,9 @@ class Checkpointer(Callback):
         self.boundaries = boundaries  # the steps at which a stage ends and another starts
         self.auto = auto
 
+        self.checks: list[
+            Callable[[int], None]
+        ] = []  # each is called with the step, and raises if it must not be saved
         self.num_periodic_saves = 0
         self.last_periodic_step = 0
         self.best_loss: float | None = None
@@ -176,6 +179,8 @@ class Checkpointer(Callback):
         step = int(state.timestamp.batch)
         if step == 0 or self.saved == (step, self.status.validated_step):
             return
+        for check in self.checks:
+            check(step)
         self.saved = (step, self.status.validated_step)
         manifest = Manifest(
             run_id=self.saver.folder.run_id,

@@ -139,6 +139,7 @@ class StepTimer(Callback):
         del self._marks[:last_readable]
 
         self.status.seconds = sum(seconds_by_phase.values())
+        self.status.compute_seconds = seconds_by_phase[FORWARD] + seconds_by_phase[BACKWARD]
         metrics = {f"time/{phase}": seconds_by_phase[phase] for phase in PHASES}
         metrics["time/step"] = self.status.seconds
         logger.log_metrics(metrics)

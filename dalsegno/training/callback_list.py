@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import socket
 import time
 
 import torch
@@ -15,12 +16,14 @@ from callbacks.garbage_collection import GarbageCollection
 from callbacks.load_balancing import LoadBalancing
 from callbacks.nan_guard import NanGuard
 from callbacks.profiler import Profiler
+from callbacks.replica_check import ReplicaCheck, describe_arithmetic
 from callbacks.sample_generator import SampleGenerator
 from callbacks.source_losses import SourceLosses
 from callbacks.stability_monitor import StabilityMonitor
 from callbacks.stage_switch import StageSwitch
 from callbacks.step_seed import StepSeed
 from callbacks.step_timer import StepTimer
+from callbacks.straggler_monitor import StragglerMonitor
 from callbacks.throughput_monitor import ThroughputMonitor
 from callbacks.update import Update
 from callbacks.validation_metrics import ValidationMetrics
@@ -54,7 +57,9 @@ def build_callbacks(setup: Setup, train_state: TrainState, status: StepStatus, r
     return [
         StageSwitch(setup.schedule, setup.microbatch_sizes, functools.partial(setup.enter_stage, net)),
         *_gradient_callbacks(setup, net, status),
+        *_replica_check(setup, train_state),
         *_per_step_callbacks(setup, train_state, status),
+        *_straggler_monitor(setup, status),
         *_occasional_callbacks(setup, train_state, run_store),
     ]
 
@@ -119,6 +124,40 @@ def _per_step_callbacks(setup: Setup, train_state: TrainState, status: StepStatu
         parallel_dims.device,
     )
     return [*callbacks, timer, throughput]
+
+
+def _replica_check(setup: Setup, train_state: TrainState) -> list[Callback]:
+    """The check of the replicas, unless those of a healthy run might differ."""
+    config = setup.config.callbacks.replica_check
+    parallel_dims = setup.parallel_dims
+    if config is None or parallel_dims.ranks.world_size == 1:
+        return []
+    if setup.config.optimizer.name == "custom" and not config.custom_optimizer:
+        log.info(
+            "Replicas are not compared, because your optimizer may round differently on each. "
+            "If it does not, set callbacks.replica_check.custom_optimizer=true."
+        )
+        return []
+    kinds = sorted(set(parallel_dims.ranks.all_gather(describe_arithmetic(parallel_dims.device))))
+    if len(kinds) > 1:
+        log.info(
+            "Replicas are not compared, because ranks with other hardware or software may round differently: "
+            f"{'; '.join(kinds)}."
+        )
+        return []
+    return [ReplicaCheck(config.batch_interval, train_state.eval_weights, parallel_dims)]
+
+
+def _straggler_monitor(setup: Setup, status: StepStatus) -> list[Callback]:
+    """It reads the times of `StepTimer`, and so comes after that."""
+    config = setup.config.callbacks.stragglers
+    parallel_dims = setup.parallel_dims
+    ranks = parallel_dims.ranks
+    if config is None or ranks.world_size == 1:
+        return []
+    hosts = ranks.all_gather(socket.gethostname())
+    layers_communicate = parallel_dims.tp_enabled or parallel_dims.ep_size > 1
+    return [StragglerMonitor(config, status, ranks.rank, hosts, layers_communicate)]
 
 
 def _occasional_callbacks(setup: Setup, train_state: TrainState, run_store: Store) -> list[Callback]:

@@ -11,6 +11,7 @@ from composer.loggers import LoggerDestination
 
 from callbacks.console_logger import ConsoleLogger
 from callbacks.metrics_file import MetricsFile
+from callbacks.replica_check import ReplicaCheck
 from dalsegno.training.attempt import Attempt, free_closed_attempts
 from dalsegno.training.callback_list import build_callbacks, build_checkpointer
 from dalsegno.training.callback_state import CallbackStates
@@ -189,6 +190,7 @@ def _build_attempt(
         checkpointer = build_checkpointer(
             saver, status, train_state, progress, setup.schedule, config.save_interval, config.save_keep_every
         )
+        checkpointer.checks += [callback.check_now for callback in built_in if isinstance(callback, ReplicaCheck)]
         callbacks.append(checkpointer)  # last, so that it saves the other callbacks' state as the step leaves it
         callback_states.add_built_in([checkpointer])
     callback_states.add_by_class_name(hooks.program_algorithms)

@@ -1,5 +1,6 @@
 """Build Composer's Trainer around a model that is already sharded and has its starting values."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from composer.devices import DeviceCPU, DeviceGPU
 from composer.loggers import LoggerDestination
 from torch.optim.lr_scheduler import LambdaLR
 
+from callbacks.straggler_monitor import StragglerMonitor
 from callbacks.weight_averaging import AverageEvalLoader
 from llm.batch import Batch, split_batch
 from llm.compat import composer as composer_compat
@@ -117,14 +119,8 @@ def build_composer_trainer(
     algorithms: Sequence[Algorithm],
 ) -> Trainer:
     """An unstarted Trainer at step 0, with the patches of `llm.compat` applied."""
-
-    def add_global_totals(batch: Batch) -> Batch:
-        """Add `totals`: the batch's `counts`, summed over the data-parallel ranks."""
-        counts = batch["counts"]
-        sums = parallel_dims.dp_sum(list(counts.values()))
-        totals = {name: int(total) for name, total in zip(counts, sums, strict=True)}
-        return {**batch, "totals": totals}
-
+    straggler_monitor = next((callback for callback in callbacks if isinstance(callback, StragglerMonitor)), None)
+    add_global_totals = functools.partial(_add_global_totals, parallel_dims, straggler_monitor)
     is_gpu = parallel_dims.device.type == "cuda"
     # Composer refuses 16 bits on a CPU, and its float16 scaler knows nothing of shards or of the NaN guard.
     # In both cases it is told float32, and the model opens autocast itself.
@@ -162,6 +158,19 @@ def build_composer_trainer(
     if set(model.parameters()) != parameters:
         raise UserError("An algorithm replaced parameters, which by then are sharded and known to checkpoints.")
     return trainer
+
+
+def _add_global_totals(parallel_dims: ParallelDims, straggler_monitor: StragglerMonitor | None, batch: Batch) -> Batch:
+    """Add `totals`: the batch's `counts`, summed over the data-parallel ranks. The ranks' times travel with them."""
+    counts = batch["counts"]
+    values: list[float] = [count if parallel_dims.is_tp_rank_zero else 0 for count in counts.values()]
+    if straggler_monitor is not None:
+        values += straggler_monitor.outgoing()
+    sums = parallel_dims.ranks.sum(values)
+    if straggler_monitor is not None:
+        straggler_monitor.receive(sums[len(counts) :])
+    totals = {name: int(total) for name, total in zip(counts, sums[: len(counts)], strict=True)}
+    return {**batch, "totals": totals}
 
 
 def _data_spec(loader: Iterable[Any], parallel_dims: ParallelDims, **options: Any) -> DataSpec:

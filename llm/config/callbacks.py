@@ -32,6 +32,28 @@ class GarbageCollectionConfig(Section):
     """Steps between collections."""
 
 
+class StragglersConfig(Section):
+    """Naming a [slow rank](watching.md#a-slow-rank) in the log and the metrics."""
+
+    batch_interval: PositiveInt = 20
+    """Steps between comparisons. Each rank is judged by its median over these steps."""
+    threshold: PositiveFloat = 0.2
+    """A rank is slow if its own work takes longer than the median rank's by more than this fraction."""
+    min_seconds: NonNegativeFloat = 0.05
+    """It must also take longer by more than this many seconds in a step."""
+    patience: PositiveInt = 3
+    """A rank is named once it is slow in this many consecutive comparisons."""
+
+
+class ReplicaCheckConfig(Section):
+    """Stopping the job if [replicas differ](watching.md#a-wrong-rank) that should be bitwise equal."""
+
+    batch_interval: PositiveInt = 100
+    """Steps between checks. There is also one before each save."""
+    custom_optimizer: bool = False
+    """Check under an optimizer of your own too. It must compute bitwise the same update on every replica."""
+
+
 class LoadBalancingConfig(Section):
     """Logging how evenly tokens are routed to experts."""
 
@@ -116,6 +138,10 @@ class CallbacksConfig(Section):
     """Skips steps that are not finite, and rolls back when the loss diverges."""
     garbage_collection: GarbageCollectionConfig | None = GarbageCollectionConfig()
     """Schedules Python's garbage collector."""
+    stragglers: StragglersConfig | None = StragglersConfig()
+    """Names a rank that keeps the others waiting."""
+    replica_check: ReplicaCheckConfig | None = ReplicaCheckConfig()
+    """Stops the job if ranks that should hold the same values do not."""
     load_balancing: LoadBalancingConfig = LoadBalancingConfig()
     """Logs the experts' load, if the model has experts."""
     sampling: SamplingConfig | None = None

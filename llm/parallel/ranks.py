@@ -13,6 +13,7 @@ from llm.errors import RunError, from_os_error
 T = TypeVar("T")
 # The watchdog ends a stuck job, and can say where it is stuck; a collective's own time-out cannot.
 NO_TIMEOUT = datetime.timedelta(days=7)
+_MAX_NAMED_RANKS = 8
 
 
 class Ranks:
@@ -72,3 +73,13 @@ class Ranks:
         """Call `work` on rank 0, and give every rank its result or its error."""
         results: list[Any] = self.on_every_rank(work if self.rank == 0 else lambda: None)
         return results[0]
+
+
+def name_ranks(ranks: Sequence[int], hosts: Sequence[str]) -> str:
+    """Some ranks with their hosts, for a message: `rank 1 (node-a) and rank 9 (node-b)`. `hosts` is by rank."""
+    names = [f"rank {rank} ({hosts[rank]})" for rank in ranks[:_MAX_NAMED_RANKS]]
+    if len(ranks) > _MAX_NAMED_RANKS:
+        names.append(f"{len(ranks) - _MAX_NAMED_RANKS} more")
+    if len(names) == 1:
+        return names[0]
+    return f"{', '.join(names[:-1])} and {names[-1]}"

@@ -17,7 +17,7 @@ class RoutingTotals(NamedTuple):
 
 @dataclass
 class StepStatus:
-    """The facts about the latest step, shared by all callbacks. All but `seconds` are the same on every rank."""
+    """The facts about the latest step, shared by all callbacks. All but the times are the same on every rank."""
 
     # Set by `Update`, before the optimizer runs.
     loss: float | None = None  # the mean over the global batch; None if the batch has no targets
@@ -31,5 +31,6 @@ class StepStatus:
     # Set by other callbacks.
     suspect: bool = False  # a rollback may yet undo this step
     seconds: float = 0.0  # the step's duration on this rank, known at its end
+    compute_seconds: float = 0.0  # of those, the forward and backward passes without their communication
     validated_step: int | None = None  # the step of the latest validation
     val_loss: float | None = None  # the loss of that validation

@@ -106,3 +106,13 @@ def test_auto_takes_what_fits_and_a_resume_keeps_it(new_run):
     assert (
         "even one sequence" in new_run("device_train_microbatch_size=auto").train(hooks=[Shrink(1000)], code=2).output
     )
+
+
+def test_ranks_that_do_not_divide_the_batch_cost_their_padding():
+    config = load_config(
+        "tiny", ["global_train_batch_size=512", "device_train_microbatch_size=8", "model.vocab_size=99"]
+    )
+    result = plan(config, describe_cluster("H100", 56, 8, None, None), 0.5)
+    assert (result["microbatch"], result["stages"][0]["accumulation_steps"]) == (5, 2)
+    assert result["padding"] == pytest.approx(48 / 560)
+    assert result["hours"] == pytest.approx(560 / 512 * result["flops"] / (0.5 * 56 * 989e12) / 3600)

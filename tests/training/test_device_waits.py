@@ -166,6 +166,7 @@ class StockComposer(Callback):
 @pytest.mark.parametrize("layout", [(), (FSDP,)], ids=["ddp", "fsdp"])
 def test_composers_waits_are_gone_and_all_else_is_as_in_stock_composer(new_run, layout):
     settings = (*layout, MICROBATCHES, "objective.z_loss=0.01", "precision=amp_bf16", "max_duration=7ba")
+    settings += ("callbacks.replica_check.batch_interval=2", "callbacks.stragglers={batch_interval: 2, patience: 9}")
     run = new_run(*settings)
     stock = new_run(*settings)
     by_rank = watch(run, ranks=2)
@@ -180,7 +181,7 @@ def test_composers_waits_are_gone_and_all_else_is_as_in_stock_composer(new_run, 
     for row, stock_row in zip(run.metrics(), stock.metrics(), strict=True):
         assert row.keys() == stock_row.keys()
         for key in row:
-            assert key.startswith(("time/", "throughput/", "memory/")) or row[key] == stock_row[key], key
+            assert key.startswith(("time/", "throughput/", "memory/", "straggler/")) or row[key] == stock_row[key], key
 
 
 @pytest.mark.parametrize(
