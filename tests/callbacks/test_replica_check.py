@@ -121,9 +121,15 @@ def build(settings, other_rank=None):
     return callback_list._replica_check(setup, SimpleNamespace(eval_weights=None))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("optimizer", "layout"), [("muon", ()), ("schedule_free", TENSOR)], ids=["ddp", "tensor"])
+@pytest.mark.parametrize(
+    ("device", "optimizer", "layout"),
+    [
+        pytest.param("cpu", "muon", (), marks=pytest.mark.slow),
+        pytest.param("cpu", "schedule_free", TENSOR, marks=pytest.mark.slow),
+        pytest.param("gpu", "muon", (HYBRID[0], "parallelism.shard_degree=1", "compile=false"), marks=pytest.mark.gpu),
+    ],
+    ids=["ddp", "tensor", "gpus"],
+)
 def test_a_healthy_run_passes_at_every_step(new_run, device, optimizer, layout):
     if device == "gpu" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
