@@ -52,10 +52,9 @@ class Checkpointer(Callback):
         self.keep_every = keep_every
         self.boundaries = boundaries  # the steps at which a stage ends and another starts
         self.auto = auto
+        # Each is called with the step before it is saved, and raises if it must not be.
+        self.checks: list[Callable[[int], None]] = []
 
-        self.checks: list[
-            Callable[[int], None]
-        ] = []  # each is called with the step, and raises if it must not be saved
         self.num_periodic_saves = 0
         self.last_periodic_step = 0
         self.best_loss: float | None = None
