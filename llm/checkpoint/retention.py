@@ -80,14 +80,18 @@ class CheckpointHistory:
             log.warning(f"Old checkpoints and metrics stay where they are until the next save: {error}")
 
     def abandon(self, checkpoint_id: CheckpointId) -> None:
-        """Note a checkpoint that will never be committed. The next commit deletes what was uploaded of it."""
+        """Note a checkpoint that has left the upload queue. The next commit deletes what was uploaded of it.
+
+        If its upload was under way, that may still end in a commit. It is then kept like any other checkpoint.
+        """
         self._obsolete.add(checkpoint_id)
 
     def _prune(self) -> None:
         store = self.folder.store
         # A newer attempt that started before this point may be reading what is about to be deleted.
         self.folder.check_newest()
-        for checkpoint_id in sorted(self._obsolete):
+        kept_ids = {manifest.id for manifest in self.manifests}
+        for checkpoint_id in sorted(self._obsolete - kept_ids):
             keys = group_by_checkpoint(store.list(checkpoint_id.folder)).get(checkpoint_id, [])
             # The manifest goes first, so that a half-deleted checkpoint is not taken for a damaged one.
             store.delete([key for key in keys if "/manifest." in key])

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from llm.checkpoint import upload_progress, uploader
+from llm.checkpoint.folder import RunFolder
 from llm.checkpoint.manifest import FileRecord, Manifest
-from llm.checkpoint.retention import Retention
+from llm.checkpoint.retention import CheckpointHistory, Retention
 from llm.checkpoint.uploader import Uploader
 from llm.errors import Unavailable
 from llm.parallel.ranks import Ranks
@@ -139,3 +140,18 @@ def test_a_last_upload_that_fails_late_gets_the_whole_timeout_and_no_more(monkey
     job.uploader._thread.join()
     assert job.commits == commits
     assert commits or (job.now == 3600 + 700 and job.uploader.outage is not None)
+
+
+def test_a_checkpoint_that_is_dropped_as_the_store_returns_is_kept_if_it_is_committed_after_all(tmp_path):
+    folder = RunFolder(str(tmp_path), Ranks(), 0)
+    folder.read()
+    folder.claim()
+    history = CheckpointHistory(folder, Retention(last=1), [])
+    for step in (2, 4, 6):
+        manifest = Manifest(folder.run_id, folder.attempt, step, {})
+        folder.store.write(manifest.id.key("state.json"), b"{}")
+        if step == 4:
+            history.abandon(manifest.id)
+        history.commit(manifest)
+        assert set(folder.store.list("checkpoints")) == {manifest.key, manifest.id.key("state.json")}
+    folder.release()
