@@ -190,7 +190,13 @@ class Run:
     def files(self):
         """Return the contents of every checkpoint file, by its key."""
         store = self.store
-        return {key: store.read(key) for key in store.list("checkpoints")}
+        while True:
+            keys = store.list("checkpoints")
+            try:
+                return {key: store.read(key) for key in keys}
+            except FileNotFoundError:  # a running job may delete an old checkpoint between the listing and the reading
+                if store.list("checkpoints") == keys:
+                    raise
 
     def saved_steps(self):
         """Return the steps of the intact checkpoints, oldest first."""

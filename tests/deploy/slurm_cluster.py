@@ -12,6 +12,8 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import pytest
+
 from dalsegno.launch.launcher import free_port
 from tests.deploy.tools import DEPLOY, ROOT, run, server, tool, wait_until
 
@@ -121,11 +123,18 @@ class Job:
         self.cluster.wait_until(lambda: self["JobState"] != "PENDING")
 
 
+def _host_is_loopback():
+    try:
+        return ipaddress.ip_address(socket.gethostbyname(HOST)).is_loopback
+    except socket.gaierror:
+        return False
+
+
 @contextlib.contextmanager
 def slurm_cluster():
     root = tool("slurm/usr/sbin/slurmctld").parents[1]
-    address = ipaddress.ip_address(socket.gethostbyname(HOST))
-    assert address.is_loopback, "SLURM listens at the host's name, which must resolve to loopback."
+    if not _host_is_loopback():
+        pytest.skip("SLURM listens at the host's name, which must resolve to loopback")
     plugins = next(root.glob("lib/*/slurm-wlm"))
 
     with contextlib.ExitStack() as stack:

@@ -97,7 +97,7 @@ def test_nodes_arrive_leave_and_outlive_the_host(new_cluster):
     cluster = new_cluster(1, 2, 0)
     cluster.start("host", last_call=1)
     assert cluster.started("host", 0)["WORLD_SIZE"] == "1"
-    cluster.start("b", last_call=1)
+    cluster.start("b", last_call=5)  # long enough for the host to join too, should b be first
     cluster.wait_until(lambda: cluster.num_starts("b"))
     assert cluster.started("b", 0)["WORLD_SIZE"] == "2"
 

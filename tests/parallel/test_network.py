@@ -24,7 +24,10 @@ def namespaces():
         pytest.skip("needs iproute2, and the right to make network namespaces")
     try:
         ip(f"netns add {names[1]}")
-        ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
+        try:
+            ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
+        except subprocess.CalledProcessError as error:
+            pytest.skip(f"needs a kernel with virtual cables: {error.stderr.decode()}")
         for name, address in zip(names, ADDRESSES, strict=True):
             ip(f"-n {name} address add {address}/24 dev cable")
             ip(f"-n {name} link set cable up")

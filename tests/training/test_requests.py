@@ -53,7 +53,8 @@ def test_a_save_and_a_stop_reach_all_ranks_and_leave_the_weights_course_alone(
     run = new_run(*ADAM, "save_interval=null", "save_num_checkpoints_to_keep=-1", url=url)
     (tmp_path / "notes").mkdir()
     # The signal that comes with the request does not make the stop one that a launcher may undo.
-    hooks = [once_asked(1, "save"), once_asked(4, "stop"), At(4, terminate)]
+    in_step_4 = At(4, functools.partial(wait_for_file, tmp_path / "four"))
+    hooks = [once_asked(1, "save"), in_step_4, once_asked(4, "stop"), At(4, terminate)]
     variables = {NOTES_VARIABLE: str(tmp_path / "notes"), "DALSEGNO_GRACE": "300"}
     launch = run.start(hooks=hooks, ranks=2, environment=lambda rank: variables)
     request.addfinalizer(launch.kill)
@@ -61,6 +62,8 @@ def test_a_save_and_a_stop_reach_all_ranks_and_leave_the_weights_course_alone(
     assert ask(run.store, "save", 120) == {"action": "save", "done": True, "step": 1}
     status = run_status(run.store)
     assert (status["state"], status["checkpoint_step"]) == ("running", 1)
+    launch.wait_until((tmp_path / "four.waiting").exists)  # or the request might reach an earlier step
+    (tmp_path / "four").touch()
     assert ask(run.store, "stop", 120)["step"] == 4
     launch.expect(75)
     assert run.saved_steps() == [1, 4] and run.store.list("requests") == {}
