@@ -60,6 +60,7 @@ def main():
     for name in (".lock", "report.html"):
         (run / name).unlink()
     shutil.rmtree(run / "checkpoints/step-5")  # kept at the boundary; one checkpoint is enough
+    shutil.rmtree(run / "status")  # it has a version, and an example, of its own
     for path in run.rglob("stream.json"):
         path.write_text(path.read_text().replace(f"{FOLDER}/", ""))
     for path in run.glob("attempts/*.json"):

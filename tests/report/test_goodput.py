@@ -14,7 +14,8 @@ from dalsegno.report import liveness
 from dalsegno.report.goodput import goodput, time_spent
 from dalsegno.report.status import run_status
 from llm.checkpoint.lock import FolderLock
-from llm.checkpoint.status import SaveMark, StatusRecord, status_key, write_status_record
+from llm.checkpoint.requests import RequestInbox
+from llm.checkpoint.status import SaveMark, StatusRecord, read_status_records, status_key, write_status_record
 from llm.errors import Corrupt, UserError
 from llm.stores import open_store
 
@@ -121,6 +122,16 @@ def test_a_record_that_is_damaged_or_too_new_is_named(store):
     store.write_json(status_key(1), {"version": 2})
     with pytest.raises(UserError, match="Upgrade"):
         run_status(store)
+
+
+def test_the_stored_examples_of_a_status_record_and_a_request_are_read():
+    store = open_store(EXAMPLES / "status-version-1")
+    [stored] = read_status_records(store)
+    assert (stored.stopped_by, [mark.step for mark in stored.saves]) == ("request", [98, 157, 201])
+    assert goodput(time_spent([stored], {1: 0}, 201)) == pytest.approx(26.15 / 95.55, abs=1e-3)
+    inbox = RequestInbox(store, stored.job, 1)
+    inbox.poll()
+    assert inbox.wants("save")
 
 
 def test_a_run_of_release_1_has_a_status_that_says_what_is_missing(tmp_path):
