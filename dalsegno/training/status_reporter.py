@@ -48,6 +48,7 @@ class StatusReporter:
         if self._may_restart:
             self._job = f"{socket.gethostname()}-{os.environ[START_TIME_VARIABLE]}"
         self._heartbeat: _Heartbeat | None = None
+        self._end_lock = threading.Lock()  # the watchdog's thread may report an end too, and the first one stands
 
     def begin(self, attempt: Attempt) -> None:
         """Start to report on an attempt that has claimed the run folder. Call on all ranks."""
@@ -74,7 +75,8 @@ class StatusReporter:
         self._heartbeat = _Heartbeat(self.tracker.snapshot, inbox, attempt.saver.history)
 
     def is_asked_to(self, action: Action) -> bool:
-        return self._heartbeat is not None and self._heartbeat.inbox.wants(action)
+        heartbeat = self._heartbeat
+        return heartbeat is not None and heartbeat.inbox.wants(action)
 
     def note_save(self, step: int) -> None:
         """Record that `step` is about to be saved, which answers the requests to save."""
@@ -128,12 +130,12 @@ class StatusReporter:
         )
 
     def _end(self, **changes: Any) -> None:
-        heartbeat = self._heartbeat
-        if heartbeat is not None:
-            self.tracker.update(**changes)
-            self.flush()
-            self._heartbeat = None
-            heartbeat.close()
+        with self._end_lock:
+            if self._heartbeat is not None:
+                self.tracker.update(**changes)
+                self.flush()
+                self._heartbeat.close()
+                self._heartbeat = None
 
 
 class _Heartbeat:

@@ -5,14 +5,17 @@ from types import SimpleNamespace
 from composer import Event
 
 from callbacks.watchdog import Watchdog
+from dalsegno.report.status import run_status
 from tests.hooks import At, crash, hang
 
 
 def test_a_stuck_rank_ends_the_job_and_is_named(new_run):
-    launch = new_run("step_timeout=4s").start(ranks=2, hooks=[At(3, hang, "before_forward", on_rank=1)])
+    run = new_run("step_timeout=4s")
+    launch = run.start(ranks=2, hooks=[At(3, hang, "before_forward", on_rank=1)])
     assert launch.codes(timeout=90) == [69, 69]
     shown = launch.logs[0].read_text()
     assert "Rank 1 is stuck in" in shown and "in hang" in shown and "Rank 0 is" not in shown
+    assert run_status(run.store)["state"] == "failed"
 
 
 def freeze(state):
