@@ -7,6 +7,7 @@ import random
 from dalsegno import messages
 from dalsegno.config.load import load_config
 from dalsegno.launch import rank
+from dalsegno.launch.notes import NoteWriter
 from dalsegno.training.signals import StopRequest
 from tests.rehearsal import peers, values
 from tests.rehearsal.recorder import Recorder
@@ -31,7 +32,7 @@ def rehearse(source, overrides, ranks, folder, winners=()):
     arguments = [source, *_cuts(load_config(source, overrides), ranks, folder), *overrides]
     recorder = Recorder()
     try:
-        return rank._train(arguments, StopRequest(), lambda: [recorder])
+        return rank._train(arguments, StopRequest(), NoteWriter(None, 0), lambda: [recorder])
     finally:
         recorder.finish()
         (folder / "phases.json").write_text(json.dumps([vars(phase) for phase in recorder.phases]))
