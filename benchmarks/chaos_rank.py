@@ -38,9 +38,9 @@ class _Progress(Callback):
 def _slow_down_the_disk() -> None:
     fsync = os.fsync
 
-    def slow_fsync(descriptor: Any) -> None:
+    def slow_fsync(fd: Any) -> None:
         time.sleep(_SYNC_DELAY)
-        fsync(descriptor)
+        fsync(fd)
 
     os.fsync = slow_fsync
 

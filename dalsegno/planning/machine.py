@@ -76,7 +76,7 @@ def pick_device(setting: str = "auto") -> torch.device:
         if visible_gpus():
             log.warning("Torch cannot use this machine's GPU, so the CPU is used. `dalsegno doctor` names the cure.")
         return torch.device("cpu")
-    index = int(os.environ.get(GPU_INDEX_VARIABLE) or os.environ.get("LOCAL_RANK", 0))
+    index = int(os.environ.get(GPU_INDEX_VARIABLE) or os.environ.get("LOCAL_RANK", "0"))
     count = torch.cuda.device_count()
     if index >= count:
         raise UserError(f"This rank needs GPU {index}, and torch sees {count}. Start fewer ranks, or set device=cpu.")

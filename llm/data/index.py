@@ -204,7 +204,7 @@ class ShardIndex:
             "is_compressed": self.is_compressed,
             "whole_checksum": self._whole_checksum,
         }
-        arrays = [self._shard_layouts, self._rows, self._has_checksum, self._file_offsets, self._files]
+        arrays: list[Any] = [self._shard_layouts, self._rows, self._has_checksum, self._file_offsets, self._files]
         copy.write(index_checksum, summary, [memoryview(each) for each in arrays])
 
     def _load(self, copy: IndexCopy) -> None:

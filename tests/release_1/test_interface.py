@@ -4,6 +4,12 @@ import importlib
 import json
 from pathlib import Path
 
+import pytest
+import typer
+
+from dalsegno import messages
+from dalsegno.commands.training import train
+from dalsegno.launch import launcher
 from tests.release_1 import interface
 
 RELEASED = json.loads((Path(__file__).parent / "interface.json").read_text())
@@ -20,12 +26,23 @@ def test_a_copy_of_its_train_script_still_finds_the_entry_point():
     assert callable(importlib.import_module("dalsegno.rank").main)
 
 
-def test_commands_keep_their_arguments_options_and_defaults():
+@pytest.fixture
+def options_of_a_plain_launch(monkeypatch):
+    """These options take their defaults from a scheduler, so this asks what they come to where there is none."""
+    launches = []
+    monkeypatch.setattr(launcher, "launch", lambda arguments, config, grace: launches.append(config) or 0)
+    monkeypatch.setattr(messages, "configure_logging", lambda quiet: None)
+    with pytest.raises(typer.Exit):
+        train("tiny")
+    return {"--nodes": launches[0].nodes, "--node-rank": launches[0].node_rank}
+
+
+def test_commands_keep_their_arguments_options_and_defaults(options_of_a_plain_launch):
     current = json.loads(json.dumps(interface.commands()))
     for name, command in RELEASED["commands"].items():
         assert len(current[name]["arguments"]) == len(command["arguments"])
-        for option, default in command["options"].items():
-            assert str(current[name]["options"][option]) == str(default)  # as a user would type them
+        options = current[name]["options"] | (options_of_a_plain_launch if name == "train" else {})
+        assert {option: options[option] for option in command["options"]} == command["options"]
 
 
 def test_config_keys_keep_their_defaults_and_choices():
