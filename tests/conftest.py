@@ -21,6 +21,12 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
     os.environ.pop(name, None)
 torch.set_num_threads(1)
+# Hypothesis draws constants from whichever of our modules are imported so far. With them, even a derandomized test
+# would get other examples after other tests.
+with contextlib.suppress(ImportError):  # a GPU host, which runs only the tests marked `gpu`, may lack it
+    from hypothesis.internal.conjecture import providers
+
+    providers.is_local_module_file = lambda path: False
 ON_STAND_IN = driver.is_loaded()
 if ON_STAND_IN:
     FORKS.set_forkserver_preload(["tests.rehearsal.preload", *PRELOADED])
