@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.docs.tutorial import PAGE, STEP, Shell
 
 
@@ -34,6 +36,7 @@ def check_transcript(outputs):
     assert re.search(r"^When a class is\s*\S", generated, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_tutorials_commands_work(tmp_path):
     shell = Shell(tmp_path)
     check_transcript([shell.run(step["commands"]) for step in STEP.finditer(PAGE.read_text())])
