@@ -47,7 +47,7 @@ def s3_server() -> Iterator[int]:
         if seaweedfs:
             command = _seaweedfs_command(seaweedfs, Path(folder), port)
         else:
-            command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+            command = [sys.executable, "-P", str(Path(__file__).with_name("moto_server.py")), str(port)]
         s3 = s3_client(port)
         with _running(command, CREDENTIALS, Path(folder), lambda: _is_ready(s3)):
             yield port
@@ -117,6 +117,7 @@ def _seaweedfs_command(program: str, folder: Path, s3_port: int) -> list[str]:
     s3_config = folder / "s3.json"
     s3_config.write_text(json.dumps({"identities": [identity]}))
 
+    ports = list({free_port() for _ in range(20)} - {s3_port})  # the same free port may come up twice
     command = [
         program,
         "server",
@@ -129,10 +130,10 @@ def _seaweedfs_command(program: str, folder: Path, s3_port: int) -> list[str]:
         "-volume.max=100",
         "-s3",
         f"-s3.port={s3_port}",
-        f"-s3.port.grpc={free_port()}",
+        f"-s3.port.grpc={ports.pop()}",
         "-s3.port.iceberg=0",
         f"-s3.config={s3_config}",
     ]
     for service in ("master", "volume", "filer"):
-        command += [f"-{service}.port={free_port()}", f"-{service}.port.grpc={free_port()}"]
+        command += [f"-{service}.port={ports.pop()}", f"-{service}.port.grpc={ports.pop()}"]
     return command
