@@ -1,5 +1,6 @@
 """Mixer x feed-forward x objective: all twelve, through the one loop."""
 
+import functools
 import itertools
 import json
 import math
@@ -10,10 +11,11 @@ import torch
 import transformers
 
 from dalsegno.models.loaded import load_model
+from llm.data.stream import planner
 from llm.data.tokenizer import load_tokenizer, train_tokenizer
 from llm.errors import UserError
 from llm.eval.reference_lm import ReferenceLM, entropy
-from tests.harness import FSDP, TENSOR, assert_close, assert_identical
+from tests.harness import FSDP, TENSOR, Launch, assert_close, assert_identical, train_rank
 from tests.hooks import stop_after
 
 MIXERS = {
@@ -39,7 +41,14 @@ def settings_of(mixer, feed_forward, objective):
     return (*MIXERS[mixer], *FEED_FORWARDS[feed_forward], *OBJECTIVES[objective])
 
 
-@pytest.mark.parametrize("kinds", list(itertools.product(MIXERS, FEED_FORWARDS, OBJECTIVES)), ids="-".join)
+def all_combinations():
+    """Between them, those that are not marked slow have each mixer, feed-forward and objective."""
+    quick = [("attention", "dense", "next_token"), ("spectral", "moe", "multi_token"), ("attention", "moe", "flow")]
+    for kinds in itertools.product(MIXERS, FEED_FORWARDS, OBJECTIVES):
+        yield pytest.param(kinds, id="-".join(kinds), marks=() if kinds in quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("kinds", list(all_combinations()))
 def test_it_learns_shards_resumes_and_generates(new_run, reference, kinds):
     alone, settings = reference(*settings_of(*kinds)), (*settings_of(*kinds), FSDP)
     assert alone.metrics("loss/eval")[6] < alone.metrics("loss/eval")[3]
@@ -59,10 +68,17 @@ def test_it_learns_shards_resumes_and_generates(new_run, reference, kinds):
     assert text.startswith("the") and len(text) > 3
 
 
+def train_in_release_1s_order(arguments):
+    planner.Segment = functools.partial(planner.Segment, order_version=1)
+    train_rank(arguments, [])
+
+
 @pytest.mark.parametrize("objective", OBJECTIVES)
-def test_the_loss_curve_is_the_pinned_one(reference, objective):
-    """A refactor reproduces it; a change of the numerics updates it on purpose."""
-    losses = reference(*OBJECTIVES[objective]).metrics("loss/train/total")
+def test_the_loss_curve_is_the_pinned_one(new_run, objective):
+    """A refactor reproduces it; a change of the numerics updates it on purpose. It pins order version 1 too."""
+    run = new_run()
+    Launch(run.root, train_in_release_1s_order, ([str(run.config), *OBJECTIVES[objective]],)).expect()
+    losses = run.metrics("loss/train/total")
     assert list(losses.values()) == pytest.approx(PINNED[objective], abs=1e-4)
 
 
